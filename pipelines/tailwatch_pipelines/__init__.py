@@ -1,0 +1,1 @@
+"""Frames in, frames out: no database, socket or clock. Private; the public API is in `tailwatch`."""

@@ -1,0 +1,1 @@
+"""The fabric: counter rates, cabling, identity and port events."""

@@ -1,0 +1,105 @@
+"""What every format takes and gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from tailwatch_pipelines.formats.counter_options import CounterOptions
+from tailwatch_pipelines.formats.options import ReadOptions
+from tailwatch_pipelines.records import Records, concat_records
+
+# Past this many, bad rows are only counted, and the store keeps their whole input instead.
+MAX_LISTED_REJECTS = 1_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_bytes: int = 256 * 2**20
+    max_line_bytes: int = 16 * 2**20
+    max_nesting: int = 64
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the transport knows about some bytes."""
+
+    # Stamps the rows that have no time.
+    now: datetime
+    # A path, topic or route. It names the input in messages, and a path may hint at the job or operation.
+    source: str = "input"
+    job: str | None = None
+    device: str | None = None
+    # Added to line numbers, where the bytes are a later piece of a long file.
+    line_offset: int = 0
+    # The unit of line protocol times, where the sender states it: "ns", "us", "ms" or "s".
+    precision: str | None = None
+    read: ReadOptions = field(default_factory=ReadOptions)
+    counters: CounterOptions = field(default_factory=CounterOptions)
+    limits: Limits = field(default_factory=Limits)
+
+
+@dataclass(frozen=True)
+class Reject:
+    """A row or message that was set aside. `raw` can be decoded by itself, so it includes any header it needs."""
+
+    source: str
+    line: int | None
+    reason: str
+    raw: bytes = b""
+
+    def __str__(self) -> str:
+        return f"{self.source}{f', line {self.line}' if self.line else ''}: {self.reason}"
+
+
+@dataclass
+class Decoded:
+    """Conformed frames, and an account of all the input that is not in them."""
+
+    records: Records = field(default_factory=dict)
+    format: str = ""
+    rejects: list[Reject] = field(default_factory=list)
+    # Bad rows beyond those listed in `rejects`.
+    unlisted_rejects: int = 0
+    # Valid input that was left out, as reason to count: an unmapped name, a blank marker, a delete.
+    skipped: dict[str, int] = field(default_factory=dict)
+    # A source's name to what it became, with any conversion: "PortXmitData" -> "tx_bytes (4-byte words, x4)".
+    understood: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    # Some row took its time from `Context.now`.
+    stamped: bool = False
+
+    @property
+    def accepted(self) -> int:
+        return sum(frame.height for frame in self.records.values())
+
+    @property
+    def rejected(self) -> int:
+        return len(self.rejects) + self.unlisted_rejects
+
+
+def combine(parts: Sequence[Decoded]) -> Decoded:
+    whole = Decoded(concat_records(part.records for part in parts))
+    for part in parts:
+        whole.format = whole.format or part.format
+        whole.rejects += part.rejects
+        whole.unlisted_rejects += part.unlisted_rejects
+        whole.understood |= part.understood
+        whole.warnings += [warning for warning in part.warnings if warning not in whole.warnings]
+        whole.stamped |= part.stamped
+        for reason, count in part.skipped.items():
+            whole.skipped[reason] = whole.skipped.get(reason, 0) + count
+    return whole
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    description: str
+    # Sees the first 64 KiB, which may end mid-line.
+    detect: Callable[[bytes], bool]
+    # Raises InputError only when the input as a whole is unreadable; a bad row becomes a Reject.
+    decode: Callable[[bytes, Context], Decoded]
+    # Binary input reaches `decode` as sent. All other input is first made UTF-8, without a BOM, with "\n" line ends.
+    binary: bool = False
+    # Says from the first 64 KiB whether each line stands alone, so that messages can be joined and files cut.
+    line_by_line: Callable[[bytes], bool] = lambda head: False

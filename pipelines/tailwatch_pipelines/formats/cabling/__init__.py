@@ -1,0 +1,5 @@
+"""Cabling and job placement. Formats are tried in this order."""
+
+from tailwatch_pipelines.formats.base import Format
+
+FORMATS: tuple[Format, ...] = ()

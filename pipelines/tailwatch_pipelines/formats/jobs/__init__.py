@@ -1,0 +1,5 @@
+"""Collective traces, benchmarks, step logs and GPU queries. Formats are tried in this order."""
+
+from tailwatch_pipelines.formats.base import Format
+
+FORMATS: tuple[Format, ...] = ()

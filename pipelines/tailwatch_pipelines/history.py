@@ -1,0 +1,113 @@
+"""How an analysis asks for rows, without knowing where they are kept."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Protocol
+
+import polars as pl
+
+from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, TEXT, RecordName
+
+EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
+LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+
+# Column name to the values that it may have.
+Where = Mapping[str, Sequence[str] | Sequence[int]]
+
+
+@dataclass(frozen=True, order=True)
+class Span:
+    """From `start` up to, but not including, `end`."""
+
+    start: datetime = EARLIEST
+    end: datetime = LATEST
+
+    @property
+    def seconds(self) -> float:
+        return (self.end - self.start).total_seconds()
+
+    def widened(self, before: timedelta, after: timedelta = timedelta()) -> "Span":
+        return Span(self.start - before, self.end + after)
+
+    def holds(self, column: str = "time") -> pl.Expr:
+        return pl.col(column).is_between(self.start, self.end, closed="left")
+
+
+ALWAYS = Span()
+
+
+def merge_spans(spans: Iterable[Span], gap: timedelta = timedelta()) -> list[Span]:
+    """Sort spans, and join those that are at most `gap` apart."""
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if merged and span.start - merged[-1].end <= gap:
+            merged[-1] = Span(merged[-1].start, max(merged[-1].end, span.end))
+        else:
+            merged.append(span)
+    return merged
+
+
+def matching(where: Where | None) -> list[pl.Expr]:
+    return [pl.col(column).is_in(list(values)) for column, values in (where or {}).items()]
+
+
+class History(Protocol):
+    def read(
+        self,
+        record: RecordName,
+        span: Span = ALWAYS,
+        *,
+        columns: Sequence[str] | None = None,
+        where: Where | None = None,
+    ) -> pl.DataFrame:
+        """Rows whose time is in `span`, or that have none, in no particular order."""
+
+    def extent(self, record: RecordName) -> Span | None:
+        """The shortest span that holds every timed row."""
+
+    def names(self) -> pl.DataFrame:
+        """Each distinct (record, device, port) among the samples. For a host's records, `port` is null."""
+
+
+NAMES_SCHEMA = {"record": TEXT, "device": TEXT, "port": TEXT}
+
+
+def name_columns(record: RecordName) -> list[pl.Expr]:
+    """A sample's source, as the columns `device` and `port`."""
+    if record == "ports":
+        return [pl.col("device"), pl.col("port")]
+    return [pl.col("host").alias("device"), pl.lit(None, TEXT).alias("port")]
+
+
+class FrameHistory:
+    """A history of frames held in memory."""
+
+    def __init__(self, records: Mapping[RecordName, pl.DataFrame]) -> None:
+        self._frames = {name: record.conform(records.get(name, record.empty())) for name, record in RECORDS.items()}
+
+    def read(
+        self,
+        record: RecordName,
+        span: Span = ALWAYS,
+        *,
+        columns: Sequence[str] | None = None,
+        where: Where | None = None,
+    ) -> pl.DataFrame:
+        time = RECORDS[record].time_column
+        rows = self._frames[record].filter(span.holds(time) | pl.col(time).is_null(), *matching(where))
+        return rows.select(columns) if columns else rows
+
+    def extent(self, record: RecordName) -> Span | None:
+        times = self._frames[record][RECORDS[record].time_column]
+        first, last = times.min(), times.max()
+        if isinstance(first, datetime) and isinstance(last, datetime):
+            return Span(first, last + timedelta(microseconds=1))
+        return None
+
+    def names(self) -> pl.DataFrame:
+        found = [
+            self._frames[record].with_columns(*name_columns(record), record=pl.lit(record)).select(*NAMES_SCHEMA)
+            for record in SAMPLE_RECORDS
+        ]
+        return pl.concat(found).drop_nulls("device").unique()

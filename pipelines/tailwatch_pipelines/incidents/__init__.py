@@ -1,0 +1,1 @@
+"""From slow collectives to a cause, a culprit and a cost."""

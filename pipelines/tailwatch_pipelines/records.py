@@ -1,0 +1,181 @@
+"""The eight records that every input decodes to. This is the only place where their columns are written down."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import polars as pl
+
+RecordName = Literal["ports", "collectives", "gpus", "timings", "changes", "settings", "placements", "links"]
+Records = dict[RecordName, pl.DataFrame]
+
+TIME = pl.Datetime("us", "UTC")
+TEXT, INTEGER, COUNTER, REAL, FLAG = pl.String(), pl.Int64(), pl.UInt64(), pl.Float64(), pl.Boolean()
+
+UNKNOWN_JOB = "unknown"
+OPERATIONS = ("AllReduce", "AllGather", "ReduceScatter", "AllToAll", "Broadcast", "Reduce", "SendRecv", "Unknown")
+
+PORT_KEY = ("device", "port", "queue")
+PORT_COUNTERS = (
+    "tx_bytes", "rx_bytes", "pause_rx_frames", "pause_tx_frames", "pause_rx_us", "pause_tx_us", "pfc_watchdog",
+    "ecn_marked", "cnp_rx", "cnp_tx", "drops", "rx_errors", "crc_errors", "symbol_errors", "fec_corrected",
+    "fec_uncorrected", "retransmits", "xmit_wait", "link_flaps",
+)  # fmt: skip
+PORT_GAUGES: Mapping[str, pl.DataType] = {
+    "queue_bytes": INTEGER,
+    "queue_peak_bytes": INTEGER,
+    "link_up": INTEGER,
+    "speed_gbps": REAL,
+    "mtu": INTEGER,
+    "rx_power_dbm": REAL,
+    "tx_power_dbm": REAL,
+}
+PORT_METRICS = (*PORT_COUNTERS, *PORT_GAUGES)
+GPU_RATIOS = ("util", "sm_active", "tensor_active", "dram_active")
+GPU_METRICS = (*GPU_RATIOS, "sm_clock_mhz", "power_w", "temp_c", "xid", "throttle_reasons")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One record's columns. A null cell means "not reported", never zero."""
+
+    name: RecordName
+    schema: Mapping[str, pl.DataType]
+    required: tuple[str, ...]
+    time_column: str = "time"
+    # Cells that are reported independently: one sample's metrics may arrive in several rows.
+    metrics: tuple[str, ...] = ()
+
+    def empty(self) -> pl.DataFrame:
+        return pl.DataFrame(schema=dict(self.schema))
+
+    def conform(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Give already valid rows every column of the record, in its order and type."""
+        if frame.is_empty():
+            return self.empty()
+        present = frame.schema
+        return frame.with_columns(
+            pl.col(name).cast(dtype) if name in present else pl.lit(None, dtype).alias(name)
+            for name, dtype in self.schema.items()
+            if present.get(name) != dtype
+        ).select(list(self.schema))
+
+
+PORTS = Record(
+    "ports",
+    {"time": TIME, **dict.fromkeys(PORT_KEY, TEXT), **dict.fromkeys(PORT_COUNTERS, COUNTER), **PORT_GAUGES},
+    required=("time", "device", "port"),
+    metrics=PORT_METRICS,
+)
+COLLECTIVES = Record(
+    "collectives",
+    {
+        "time": TIME,
+        "job": TEXT,
+        "op": TEXT,
+        "duration_us": REAL,
+        "bytes": INTEGER,
+        "comm": TEXT,
+        "seq": INTEGER,
+        "rank": INTEGER,
+        "nranks": INTEGER,
+        "host": TEXT,
+        "gpu": INTEGER,
+        "algo": TEXT,
+        "proto": TEXT,
+        "pid": INTEGER,
+        # One benchmark run. Its rows are means over iterations and ranks, and carry no tail.
+        "run": TEXT,
+        # A benchmark's second measurement of the same size: "in-place".
+        "variant": TEXT,
+        # The source named no job, so a placement that covers the row overrules `job`.
+        "job_guessed": FLAG,
+        # The source says only when the row was written, not when the collective ran.
+        "time_guessed": FLAG,
+    },
+    required=("time", "job", "op", "duration_us"),
+)
+GPUS = Record(
+    "gpus",
+    {
+        "time": TIME,
+        "host": TEXT,
+        "gpu": INTEGER,
+        "job": TEXT,
+        **dict.fromkeys((*GPU_RATIOS, "sm_clock_mhz", "power_w", "temp_c"), REAL),
+        "xid": INTEGER,
+        # NVML's bit mask of reasons for a lowered clock.
+        "throttle_reasons": INTEGER,
+        "uuid": TEXT,
+        # The MIG instance or partition; empty means the whole GPU.
+        "instance": TEXT,
+    },
+    required=("time", "host", "gpu"),
+    metrics=GPU_METRICS,
+)
+TIMINGS = Record(
+    "timings",
+    {
+        "time": TIME,
+        "job": TEXT,
+        "name": TEXT,
+        "duration_us": REAL,
+        "rank": INTEGER,
+        "host": TEXT,
+        "seq": INTEGER,
+        **dict.fromkeys(("compute_us", "comm_us", "idle_us"), REAL),
+        "job_guessed": FLAG,
+    },
+    required=("time", "job", "name", "duration_us"),
+)
+CHANGES = Record(
+    "changes",
+    {"time": TIME, **dict.fromkeys(("kind", "scope", "from", "to", "note"), TEXT)},
+    required=("time", "kind", "scope"),
+)
+SETTINGS = Record(
+    "settings",
+    {"time": TIME, **dict.fromkeys(("device", "key", "value", "port", "run"), TEXT)},
+    required=("time", "device", "key", "value"),
+)
+PLACEMENTS = Record(
+    "placements",
+    {"job": TEXT, "host": TEXT, "start": TIME, "end": TIME, "gpu": INTEGER, "run": TEXT},
+    required=("job", "host", "start"),
+    time_column="start",
+)
+LINKS = Record(
+    "links",
+    {
+        **dict.fromkeys(("a_device", "a_port", "b_device", "b_port"), TEXT),
+        "time": TIME,
+        "speed_gbps": REAL,
+        "rail": TEXT,
+        "plane": TEXT,
+        "gpu": INTEGER,
+        **dict.fromkeys(("cable", "optic", "rack"), TEXT),
+        # "seen" for discovered cabling (LLDP, ibnetdiscover); "planned" or empty for a plan.
+        "origin": TEXT,
+        # Lanes of an InfiniBand link.
+        "width": INTEGER,
+        # A kind is "switch" or "host", where the source says.
+        **dict.fromkeys(("a_kind", "b_kind", "a_guid", "b_guid"), TEXT),
+    },
+    required=("a_device", "a_port", "b_device", "b_port"),
+)
+
+RECORDS: Mapping[RecordName, Record] = {
+    record.name: record for record in (PORTS, COLLECTIVES, GPUS, TIMINGS, CHANGES, SETTINGS, PLACEMENTS, LINKS)
+}
+# Samples grow with time and expire. The other records are few, describe the cluster, and are read whole.
+SAMPLE_RECORDS: tuple[RecordName, ...] = ("ports", "collectives", "gpus", "timings")
+
+
+def concat_records(parts: Iterable[Mapping[RecordName, pl.DataFrame]]) -> Records:
+    """Stack conformed frames, record by record, leaving out the records that have no rows."""
+    frames: dict[RecordName, list[pl.DataFrame]] = {}
+    for part in parts:
+        for name, frame in part.items():
+            if not frame.is_empty():
+                frames.setdefault(name, []).append(frame)
+    return {name: pl.concat(stack) for name, stack in frames.items()}

@@ -1,0 +1,1 @@
+"""Audit, bottleneck, acceptance and coverage reports."""

@@ -1,0 +1,1 @@
+"""Tailwatch finds the port, rank or rollout that slows GPU training jobs."""

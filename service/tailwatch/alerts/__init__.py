@@ -1,0 +1,1 @@
+"""Alerts: raised from results, silenced by people, delivered from a durable outbox."""

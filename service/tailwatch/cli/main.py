@@ -1,0 +1,44 @@
+"""The `tailwatch` command."""
+
+import importlib
+import pkgutil
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tailwatch.cli import commands
+from tailwatch_pipelines.errors import InputError
+
+BAD_INPUT = 2
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+for module in pkgutil.iter_modules(commands.__path__):
+    app.add_typer(importlib.import_module(f"{commands.__name__}.{module.name}").app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tailwatch {version('tailwatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find the port, rank or rollout that slows GPU training jobs, and what it costs.
+
+    Start with `tailwatch demo`, or with `tailwatch inspect` on your own files.
+    """
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, OSError) as error:
+        print(f"tailwatch: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

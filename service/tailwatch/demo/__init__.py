@@ -1,0 +1,1 @@
+"""A simulated cluster, and the feed that plays it into the service."""

@@ -1,0 +1,1 @@
+"""Runs the analyses over whatever has arrived since their last turn."""

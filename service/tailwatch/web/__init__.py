@@ -1,0 +1,1 @@
+"""The web page, and the same views as one self-contained file."""
