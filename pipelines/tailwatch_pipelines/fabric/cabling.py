@@ -7,6 +7,8 @@ import polars as pl
 from tailwatch_pipelines.history import EARLIEST
 
 END_COLUMNS = ("device", "port", "kind", "guid")
+PAIR = ["device", "port", "peer_device", "peer_port"]
+SEEN = pl.col("origin") == "seen"
 
 
 def both_ends(links: pl.DataFrame) -> pl.DataFrame:
@@ -22,14 +24,45 @@ def cabling_at(links: pl.DataFrame, time: datetime) -> pl.DataFrame:
     """The links in force at `time`, as `both_ends` gives them, one row a port.
 
     A link holds until a later one uses either of its ports. Cabling that was seen overrules a plan, which still
-    supplies what discovery cannot know, such as the rail, the GPU and the rack.
+    supplies what discovery cannot know, such as the rail, the GPU and the rack. Discovery is stamped when it is read,
+    not when the cable went in, so a device's first one also holds before its time, unless a dated link says otherwise.
     """
-    pair = ["device", "port", "peer_device", "peer_port"]
-    ends = (
-        both_ends(links.filter(pl.col("time").is_null() | (pl.col("time") <= time)))
-        .sort((pl.col("origin") == "seen").fill_null(False), pl.col("time").fill_null(EARLIEST), *pair)
-        .with_row_index("precedence")
-    )
-    merged = ends.group_by(pair).agg(pl.all().drop_nulls().last())
+    seen, dated = SEEN.fill_null(False), pl.col("time").is_not_null()
+    later = (pl.col("time") > time).fill_null(False)
+    first_discovery = seen & (pl.col("time") == pl.col("time").filter(seen).min().over("a_device"))
+    standing = pl.when(later).then(1).when(seen).then(3).when(dated).then(2).otherwise(0)
+    # Of two later discoveries, the earlier is nearer to `time`.
+    age = pl.col("time").fill_null(EARLIEST).dt.epoch("us") * pl.when(later).then(-1).otherwise(1)
+    ends = both_ends(links.filter(~later | first_discovery)).sort(standing, age, *PAIR).with_row_index("precedence")
+    merged = ends.group_by(PAIR).agg(pl.all().drop_nulls().last())
     latest = merged.sort("precedence").unique(["device", "port"], keep="last").drop("precedence")
-    return latest.join(latest, left_on=pair, right_on=pair[2:] + pair[:2], how="semi").sort("device", "port")
+    return latest.join(latest, left_on=PAIR, right_on=PAIR[2:] + PAIR[:2], how="semi").sort("device", "port")
+
+
+def vanished(links: pl.DataFrame, time: datetime) -> pl.DataFrame:
+    """Links that discovery saw once but no longer lists, as PAIR from both ends. `cabling_at` keeps them, because a
+    dead link is still where its cable is.
+
+    A later discovery is a full list of a device's links when it repeats more than half of them.
+    """
+    ends = both_ends(links.filter(SEEN, pl.col("time") <= time)).group_by(PAIR).agg(pl.col("time").max())
+    current = pl.col("time") == pl.col("time").max().over("device")
+    listed = ends.with_columns(current=current).with_columns(
+        full=2 * pl.col("current").sum().over("device") > pl.col("port").n_unique().over("device")
+    )
+    gone = listed.filter("full", ~pl.col("current")).select(PAIR)
+    mirrored = gone.select(device="peer_device", port="peer_port", peer_device="device", peer_port="port")
+    return pl.concat([gone, mirrored]).unique()
+
+
+def nic_gpus(settings: pl.DataFrame) -> pl.DataFrame:
+    """One row (device, port, gpu) for each GPU that a host's latest `nvidia-smi topo -m` puts nearest to a NIC."""
+    return (
+        settings.filter(pl.col("key") == "gpu", pl.col("port").is_not_null(), pl.col("run").is_null())
+        .sort("time")
+        .unique(["device", "port"], keep="last")
+        .select("device", "port", gpu=pl.col("value").str.extract_all(r"\d+"))
+        .explode("gpu")
+        .with_columns(pl.col("gpu").cast(pl.Int64, strict=False))
+        .drop_nulls("gpu")
+    )

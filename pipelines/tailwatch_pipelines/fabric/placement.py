@@ -1,0 +1,125 @@
+"""Which job held which host and GPU at a given time."""
+
+from datetime import timedelta
+
+import polars as pl
+
+from tailwatch_pipelines.history import LATEST, Span
+
+# GPU exporters refresh every 30 s by default, so a job label is believed for two such periods around its samples.
+LABEL_HOLDS = timedelta(minutes=1)
+
+
+def tenancies(placements: pl.DataFrame) -> pl.DataFrame:
+    """Placements of real jobs as (job, host, gpu, start, end), each once and with an end.
+
+    An open placement ends when another job is placed on its host or GPU; a job sent first as running and
+    then as finished has that end.
+    """
+    held = (
+        placements.filter(pl.col("run").is_null())
+        .group_by("job", "host", "gpu", "start")
+        .agg(pl.col("end").max())
+        .with_row_index("placement")
+    )
+    same_gpu = (pl.col("gpu") == pl.col("gpu_next")).fill_null(True)
+    successors = (
+        held.filter(pl.col("end").is_null())
+        .join(held, on="host", suffix="_next")
+        .filter(pl.col("start_next") > pl.col("start"), pl.col("job") != pl.col("job_next"), same_gpu)
+        .group_by("placement")
+        .agg(superseded=pl.col("start_next").min())
+    )
+    return held.join(successors, on="placement", how="left").select(
+        "job", "host", "gpu", "start", end=pl.coalesce("end", "superseded", pl.lit(LATEST))
+    )
+
+
+def during(held: pl.DataFrame, span: Span) -> pl.DataFrame:
+    return held.filter(pl.col("start") < span.end, pl.col("end") > span.start)
+
+
+def labelled_tenancies(gpus: pl.DataFrame) -> pl.DataFrame:
+    """The same, from the job labels of GPU samples. Half of the gap to another job's samples goes to each."""
+    gpu = ("host", "gpu")
+    seen = gpus.drop_nulls("job").group_by("job", *gpu).agg(first=pl.col("time").min(), last=pl.col("time").max())
+    before = (pl.col("first") - pl.col("last").shift().over(gpu)) / 2
+    after = (pl.col("first").shift(-1).over(gpu) - pl.col("last")) / 2
+    least, most = pl.lit(timedelta(microseconds=1)), pl.lit(LABEL_HOLDS)
+    return seen.sort("first").select(
+        "job",
+        *gpu,
+        start=pl.col("first") - before.clip(least, most).fill_null(most),
+        end=pl.col("last") + after.clip(least, most).fill_null(most),
+    )
+
+
+def with_placements(rows: pl.DataFrame, held: pl.DataFrame) -> pl.DataFrame:
+    """Fill `job` where `job_guessed`, and `gpu` where the job has one GPU on the host. Doubt fills nothing.
+
+    `rows` has time, host, gpu, job and job_guessed. Rows between the same two starts or ends get the same answer,
+    so the work follows the number of ranks, not of rows.
+    """
+    edges = pl.concat([held["start"], held["end"]]).unique().sort()
+    keys = ["host", "gpu", "job", "job_guessed", "period"]
+    rows = rows.with_columns(period=edges.search_sorted(rows["time"], side="right"))
+    cases = rows.group_by(keys).agg(pl.col("time").first()).with_row_index("case")
+    own, guessed = pl.col("job_held").eq_missing(pl.col("job")), pl.col("job_guessed").fill_null(False)
+    candidates = (
+        cases.join(held, on="host", suffix="_held")
+        .filter(
+            pl.col("time") >= pl.col("start"),
+            pl.col("time") < pl.col("end"),
+            (pl.col("gpu") == pl.col("gpu_held")).fill_null(True),
+            own | guessed,
+        )
+        .filter(own | ~own.any().over("case"))
+        # A job that is known to hold this very GPU beats one that is only known to be on the host.
+        .with_columns(exact=(pl.col("gpu") == pl.col("gpu_held")).fill_null(False))
+        .filter(pl.col("exact") == pl.col("exact").max().over("case"))
+    )
+    answers = (
+        candidates.group_by("case")
+        .agg(
+            pl.col(keys).first(),
+            jobs=pl.col("job_held").n_unique(),
+            placed_job=pl.col("job_held").first(),
+            held_gpus=pl.col("gpu_held").drop_nulls().unique().sort(),
+        )
+        .filter(pl.col("jobs") == 1)
+        .select(
+            *keys,
+            "placed_job",
+            only_gpu=pl.when(pl.col("held_gpus").list.len() == 1).then(pl.col("held_gpus").list.first()),
+        )
+    )
+    return (
+        rows.join(answers, on=keys, how="left", nulls_equal=True, maintain_order="left")
+        .with_columns(
+            job=pl.coalesce("placed_job", "job"),
+            gpu=pl.coalesce("gpu", "only_gpu"),
+            job_guessed=pl.when(pl.col("placed_job").is_null()).then("job_guessed"),
+        )
+        .drop("period", "placed_job", "only_gpu")
+    )
+
+
+def with_gpus_in_rank_order(rows: pl.DataFrame, held: pl.DataFrame) -> pl.DataFrame:
+    """Give a host's ranks its GPUs in order, from a communicator that spans them all; others follow by process id."""
+    job_host, communicator = ["job", "host"], ["job", "host", "comm"]
+    gpus = held.drop_nulls("gpu").select(*job_host, ordered_gpu="gpu").unique()
+    gpus = gpus.with_columns(place=pl.col("ordered_gpu").rank("dense").over(job_host), of=pl.len().over(job_host))
+    rank = [*communicator, "rank", "pid"]
+    ranks = rows.select(rank).drop_nulls(["host", "rank"]).unique()
+    ranks = ranks.with_columns(
+        place=pl.col("rank").rank("dense").over(communicator), of=pl.col("rank").n_unique().over(communicator)
+    ).join(gpus, on=[*job_host, "place", "of"], how="left")
+    by_process = pl.when(pl.col("pid").is_not_null() & (pl.col("ordered_gpu").drop_nulls().n_unique() == 1)).then(
+        pl.col("ordered_gpu").max()
+    )
+    ranks = ranks.select(*rank, ordered_gpu=pl.coalesce("ordered_gpu", by_process.over(*job_host, "pid")))
+    return (
+        rows.join(ranks, on=rank, how="left", nulls_equal=True, maintain_order="left")
+        .with_columns(gpu=pl.coalesce("gpu", "ordered_gpu"))
+        .drop("ordered_gpu")
+    )
