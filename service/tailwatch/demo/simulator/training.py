@@ -1,0 +1,183 @@
+"""One running job: its collectives and timings, and the work that the counters then show."""
+
+import math
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from tailwatch.demo.simulator import steps
+from tailwatch.demo.simulator.progress import Progress
+from tailwatch.demo.simulator.routing import gpus_of, is_ring
+from tailwatch.demo.simulator.scenario import Collective, Job
+from tailwatch.demo.simulator.steps import Conditions, Timing
+from tailwatch.demo.simulator.wiring import Floats, Ints, Wiring
+
+# The host's own work between two steps, as a share of the compute time.
+BETWEEN_STEPS = 0.02
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Frames whose `time` is still in seconds since the scenario's start."""
+
+    collectives: list[pl.DataFrame]
+    timings: list[pl.DataFrame]
+
+
+class Training:
+    def __init__(self, job: Job, wiring: Wiring, seed: int) -> None:
+        self.job = job
+        self.gpus: Ints = gpus_of(job, wiring)
+        self._fabric = wiring.fabric
+        self._hosts = wiring.host_names.gather(self.gpus // self._fabric.gpus_per_host)
+        self._random = np.random.default_rng([seed, zlib.crc32(job.name.encode()), round(job.start)])
+        self._clock, self._step = job.start, 0
+        self._sequence: Counter[tuple[bool, str]] = Counter()
+        # By `is_ring`: the bytes that each rank has sent, and the seconds spent sending.
+        self.sent = {ring: Progress(job.start, 2) for ring in (True, False)}
+        # Each rank's seconds of compute, and in collectives.
+        self.computing, self.communicating = (Progress(job.start, len(self.gpus)) for _ in range(2))
+        self.lost_gpu_seconds = 0.0
+        self.stalled_since: float | None = None
+
+    def duty(self, time: float) -> dict[bool, float]:
+        """By `is_ring`: the share of a step spent sending, on an empty fabric."""
+        seconds: dict[bool, float] = {}
+        for collective in self.job.mix_at(time):
+            ring = is_ring(collective)
+            seconds[ring] = seconds.get(ring, 0.0) + steps.ideal_seconds(collective, len(self.gpus), self._fabric)
+        return {ring: part / (self.job.compute_seconds + sum(seconds.values())) for ring, part in seconds.items()}
+
+    def run(self, start: float, end: float, conditions: Conditions, healthy: Conditions | None) -> Rows:
+        """Run the steps that begin before `end`. `healthy` is given where the conditions are not."""
+        self.stalled_since = None
+        if self._clock >= end:
+            return Rows([], [])
+        mix = self.job.mix_at(start)
+        noises = self._draw(mix, math.ceil((end - self._clock) / self.job.compute_seconds))
+        timings = steps.time_steps(mix, noises, conditions)
+        lengths = timings[-1].finished.max(axis=1) + BETWEEN_STEPS * self.job.compute_seconds
+        pauses = self._checkpoint_seconds(len(lengths))
+        ends = self._clock + np.cumsum(lengths + pauses)
+        count = min(len(ends), int(np.searchsorted(ends, end)) + 1)
+        starts, lengths, pauses = (ends - lengths - pauses)[:count], lengths[:count], pauses[:count]
+        timings = [Timing(one.entered[:count], one.finished[:count], one.computed[:count]) for one in timings]
+        computed, waited = np.sum([one.computed for one in timings], axis=0), _in_collectives(timings)
+        if healthy:
+            self.lost_gpu_seconds += (waited - _in_collectives(steps.time_steps(mix, noises, healthy))[:count]).sum()
+        self.computing.extend(starts, starts + lengths, computed)
+        self.communicating.extend(starts, starts + lengths, waited)
+        self._note_traffic(mix, starts, timings)
+        rows = Rows(
+            self._collective_rows(mix, starts, timings),
+            [self._step_rows(starts, lengths, computed, waited), *self._checkpoint_rows(starts + lengths, pauses)],
+        )
+        self._clock, self._step = float(ends[count - 1]), self._step + count
+        return rows
+
+    def stall(self, start: float, end: float, stuck: Ints, healthy: Conditions) -> Rows:
+        """Make no progress. Only the communicators without a `stuck` rank finish one more collective."""
+        if self._clock >= end:
+            return Rows([], [])
+        frames: list[pl.DataFrame] = []
+        if self.stalled_since is None:
+            self.stalled_since, mix = self._clock, self.job.mix_at(start)[:1]
+            timings = steps.time_steps(mix, self._draw(mix, 1), healthy)
+            comms = steps.communicators(mix[0], self._fabric)
+            (frame,) = self._collective_rows(mix, np.array([self._clock]), timings)
+            frames = [frame.filter(~np.isin(np.arange(len(self.gpus)) % comms, stuck % comms))]
+        self.lost_gpu_seconds += (end - self._clock) * len(self.gpus)
+        waiting = np.full((1, len(self.gpus)), end - self._clock)
+        self.communicating.extend(np.array([self._clock]), np.array([end]), waiting)
+        self._clock = end
+        return Rows(frames, [])
+
+    def forget_before(self, time: float) -> None:
+        for progress in (*self.sent.values(), self.computing, self.communicating):
+            progress.forget_before(time)
+
+    def _draw(self, mix: tuple[Collective, ...], count: int) -> list[steps.Noise]:
+        job, ranks = self.job, len(self.gpus)
+        age = self._clock - job.start + np.arange(count) * job.compute_seconds * 2
+        cold = np.clip(1 - age / job.warmup_seconds, 0, 1) if job.warmup_seconds else np.zeros(count)
+        compute = job.compute_seconds / len(mix) * (1 + cold) * self._random.uniform(1, 1.02, count)
+        return [
+            steps.draw_noise(
+                self._random,
+                compute,
+                steps.ideal_seconds(collective, ranks, self._fabric) * (1 + 1.5 * cold),
+                ranks,
+                steps.communicators(collective, self._fabric),
+            )
+            for collective in mix
+        ]
+
+    def _checkpoint_seconds(self, count: int) -> Floats:
+        if not self.job.checkpoint_every_steps:
+            return np.zeros(count)
+        due = (self._step + 1 + np.arange(count)) % self.job.checkpoint_every_steps == 0
+        return np.asarray(due * self.job.checkpoint_seconds * self._random.uniform(0.8, 1.2, count))
+
+    def _note_traffic(self, mix: tuple[Collective, ...], starts: Floats, timings: list[Timing]) -> None:
+        for ring, progress in self.sent.items():
+            chosen = [(one, timing) for one, timing in zip(mix, timings, strict=True) if is_ring(one) == ring]
+            if chosen:
+                nranks = len(self.gpus) // steps.communicators(chosen[0][0], self._fabric)
+                ends = np.stack([starts + timing.finished.max(axis=1) for _, timing in chosen], axis=1).ravel()
+                begins = np.stack([starts + timing.entered.min(axis=1) for _, timing in chosen], axis=1).ravel()
+                begins[1:] = np.maximum(begins[1:], ends[:-1])
+                sizes = np.tile([steps.wire_bytes(one, nranks) for one, _ in chosen], len(starts))
+                progress.extend(begins, ends, np.stack([sizes, ends - begins], axis=1))
+
+    def _collective_rows(
+        self, mix: tuple[Collective, ...], starts: Floats, timings: list[Timing]
+    ) -> list[pl.DataFrame]:
+        step, rank = np.indices(timings[0].entered.shape).reshape(2, -1)
+        shared = pl.DataFrame({"host": self._hosts.gather(rank), "gpu": rank % self._fabric.gpus_per_host})
+        per_step = Counter((is_ring(one), one.op) for one in mix)
+        earlier: Counter[tuple[bool, str]] = Counter()
+        frames = []
+        for collective, timing in zip(mix, timings, strict=True):
+            key, comms = (is_ring(collective), collective.op), steps.communicators(collective, self._fabric)
+            names = [f"{self.job.name}/{self.job.start}/{key[0]}/{comm}" for comm in range(comms)]
+            frame = shared.with_columns(
+                time=(starts[:, None] + timing.entered).ravel(),
+                duration_us=((timing.finished - timing.entered) * 1e6).round().ravel(),
+                job=pl.lit(self.job.name),
+                op=pl.lit(collective.op),
+                bytes=pl.lit(collective.bytes, pl.Int64),
+                comm=pl.Series([f"0x{zlib.crc32(name.encode()):08x}" for name in names]).gather(rank % comms),
+                seq=self._sequence[key] + step * per_step[key] + earlier[key],
+                rank=rank // comms,
+                nranks=pl.lit(len(self.gpus) // comms, pl.Int64),
+            )
+            frames.append(frame)
+            earlier[key] += 1
+        self._sequence.update({key: count * len(starts) for key, count in per_step.items()})
+        return frames
+
+    def _step_rows(self, starts: Floats, lengths: Floats, computed: Floats, waited: Floats) -> pl.DataFrame:
+        step, rank = np.indices(computed.shape).reshape(2, -1)
+        duration_us, compute_us, comm_us = ((part * 1e6).round().ravel() for part in (lengths[step], computed, waited))
+        columns = {"time": starts[step], "rank": rank, "host": self._hosts.gather(rank), "seq": self._step + step}
+        return pl.DataFrame(columns).with_columns(
+            job=pl.lit(self.job.name),
+            name=pl.lit("step"),
+            duration_us=duration_us,
+            compute_us=compute_us,
+            comm_us=comm_us,
+            idle_us=duration_us - compute_us - comm_us,
+        )
+
+    def _checkpoint_rows(self, starts: Floats, pauses: Floats) -> list[pl.DataFrame]:
+        if not pauses.any():
+            return []
+        frame = pl.DataFrame({"time": starts[pauses > 0], "duration_us": (pauses[pauses > 0] * 1e6).round()})
+        return [frame.with_columns(job=pl.lit(self.job.name), name=pl.lit("checkpoint"))]
+
+
+def _in_collectives(timings: list[Timing]) -> Floats:
+    return np.asarray(np.sum([one.finished - one.entered for one in timings], axis=0))
