@@ -4,12 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.counter_options import CounterOptions
 from tailwatch_pipelines.formats.options import ReadOptions
 from tailwatch_pipelines.records import Records, concat_records
 
 # Past this many, bad rows are only counted, and the store keeps their whole input instead.
 MAX_LISTED_REJECTS = 1_000
+HEAD_BYTES = 64 * 2**10
+
+
+class NoTelemetryError(InputError):
+    """Input that is empty or of no known format. In a folder, such a file is passed over."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,17 @@ class Decoded:
     def rejected(self) -> int:
         return len(self.rejects) + self.unlisted_rejects
 
+    def reject(self, context: Context, line: int | None, reason: str, raw: bytes = b"") -> None:
+        """Set a row aside. `line` counts from 1 within the decoded bytes."""
+        if len(self.rejects) < MAX_LISTED_REJECTS:
+            self.rejects.append(Reject(context.source, line and line + context.line_offset, reason, raw))
+        else:
+            self.unlisted_rejects += 1
+
+    def skip(self, reason: str, count: int = 1) -> None:
+        if count:
+            self.skipped[reason] = self.skipped.get(reason, 0) + count
+
 
 def combine(parts: Sequence[Decoded]) -> Decoded:
     whole = Decoded(concat_records(part.records for part in parts))
@@ -87,7 +104,7 @@ def combine(parts: Sequence[Decoded]) -> Decoded:
         whole.warnings += [warning for warning in part.warnings if warning not in whole.warnings]
         whole.stamped |= part.stamped
         for reason, count in part.skipped.items():
-            whole.skipped[reason] = whole.skipped.get(reason, 0) + count
+            whole.skip(reason, count)
     return whole
 
 
@@ -103,3 +120,5 @@ class Format:
     binary: bool = False
     # Says from the first 64 KiB whether each line stands alone, so that messages can be joined and files cut.
     line_by_line: Callable[[bytes], bool] = lambda head: False
+    # For a table that can be cut between rows: how many of its first bytes every piece needs. Otherwise None.
+    header_bytes: Callable[[bytes], int | None] = lambda head: None

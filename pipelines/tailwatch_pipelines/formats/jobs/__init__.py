@@ -3,3 +3,5 @@
 from tailwatch_pipelines.formats.base import Format
 
 FORMATS: tuple[Format, ...] = ()
+# Logs whose first telling line may come after the first 64 KiB.
+LOG_FORMATS: tuple[Format, ...] = ()

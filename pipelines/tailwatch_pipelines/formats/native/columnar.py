@@ -1,0 +1,106 @@
+"""The records as Parquet or Arrow. Both can be far larger inside than outside, so they are read batch by batch."""
+
+import io
+from collections.abc import Iterator
+from typing import IO, Any
+
+import polars as pl
+
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.formats.base import Context, Decoded, Format, Limits
+from tailwatch_pipelines.formats.compression import check_size
+from tailwatch_pipelines.formats.native.columns import column_names, decode_frame
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_BATCH_ROWS = 16_384
+
+
+def is_columnar(stream: IO[bytes]) -> bool:
+    """Look at the start of a seekable stream, and leave it there."""
+    start = stream.tell()
+    head = stream.read(len(_ARROW_FILE))
+    stream.seek(start)
+    return head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
+
+
+def batches(stream: IO[bytes], source: str, limits: Limits, size_bytes: int) -> Iterator[bytes]:
+    """A Parquet or Arrow file of any length as Arrow streams of about that size."""
+    import pyarrow as pa
+
+    def packed(group: list[Any]) -> bytes:
+        sink = io.BytesIO()
+        with pa.ipc.new_stream(sink, group[0].schema) as writer:
+            for batch in group:
+                writer.write_batch(batch)
+        return sink.getvalue()
+
+    group: list[Any] = []
+    for batch in _record_batches(stream, source, limits):
+        if group and sum(held.nbytes for held in group) + batch.nbytes > size_bytes:
+            yield packed(group)
+            group = []
+        group.append(batch)
+    if group:
+        yield packed(group)
+
+
+def _record_batches(stream: IO[bytes], source: str, limits: Limits) -> Iterator[Any]:
+    """Checked batches of flat columns. Arrow's readers verify damaged input, where polars' own may panic."""
+    # Imported here because it takes a tenth of a second, and most input is text.
+    import pyarrow as pa
+
+    try:
+        for batch in _open(stream, source, limits):
+            batch.validate(full=True)
+            flat = [at for at, column in enumerate(batch.schema) if not pa.types.is_nested(column.type)]
+            for start in range(0, batch.num_rows, _BATCH_ROWS):
+                yield batch.select(flat).slice(start, _BATCH_ROWS)
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise InputError(f"{source}: the Parquet or Arrow data is damaged or cut short ({cause})") from None
+
+
+def _open(stream: IO[bytes], source: str, limits: Limits) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    head = stream.read(len(_ARROW_FILE))
+    stream.seek(0)
+    if head.startswith(_PARQUET):
+        file = pq.ParquetFile(stream)
+        # A long text that every row repeats stays one text.
+        texts = [column.path for column in file.schema if column.physical_type == "BYTE_ARRAY"]
+        yield from pq.ParquetFile(stream, read_dictionary=texts).iter_batches(_BATCH_ROWS, use_threads=False)
+        return
+    if head == _ARROW_FILE:
+        reader = pa.ipc.open_file(stream)
+        yield from (reader.get_batch(at) for at in range(reader.num_record_batches))
+    else:
+        yield from pa.ipc.open_stream(stream)
+
+
+def _decode(data: bytes, context: Context) -> Decoded:
+    frames, size = [], 0
+    for batch in _record_batches(io.BytesIO(data), context.source, context.limits):
+        size += max(batch.nbytes, batch.num_rows * batch.num_columns * 8)
+        check_size(size, context.source, context.limits)
+        names = [name or f"column {at}" for at, name in enumerate(column_names(batch.schema.names), 1)]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"the column {twice[:60]} appears twice")
+        try:
+            frames.append(pl.DataFrame(batch.rename_columns(names)))
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+            raise InputError(f"a column has a type that cannot be read ({str(error)[:200]})") from None
+    return decode_frame(pl.concat(frames, rechunk=True) if frames else pl.DataFrame(), context)
+
+
+PARQUET = Format("parquet", "The records as Parquet", lambda head: head.startswith(_PARQUET), _decode, binary=True)
+ARROW = Format(
+    "arrow",
+    "The records as an Arrow IPC file or stream",
+    lambda head: head.startswith((_ARROW_FILE, _ARROW_STREAM)),
+    _decode,
+    binary=True,
+)

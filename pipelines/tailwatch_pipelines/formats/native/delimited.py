@@ -1,0 +1,187 @@
+"""CSV, TSV and their relatives, as programs write them and as people save them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import polars as pl
+
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
+from tailwatch_pipelines.formats.cells import LINE
+from tailwatch_pipelines.formats.native.columns import column_names, decode_frame, holds_records, recognise
+from tailwatch_pipelines.formats.native.header import Header, HeaderTest, find_header, split_cells
+from tailwatch_pipelines.formats.text import is_json
+from tailwatch_pipelines.records import SAMPLE_RECORDS, TEXT
+
+_TOTAL = r"(?i)^\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt|average|mean):?\s*$"
+_RULE_OR_FENCE = re.compile(r"[-=+|:_,;\s]*|```\w*|\(\d+ rows?\)")
+_UNIT = re.compile(r"[\[(]?(?:[mnuµ]?s|b|bytes|gbps|gb/s|w|mhz|dbm|°?c|%|utc|count|units?|-)?[\])]?", re.I)
+# A quote that has not closed after this many lines is a stray one.
+_MAX_LINES_IN_A_CELL = 50
+
+
+@dataclass
+class Table:
+    """Text cells under the names that `column_names` gives, with each row's line in the column LINE."""
+
+    frame: pl.DataFrame
+    header: Header
+    data: bytes
+    # The rejects and skipped lines; it holds no records.
+    account: Decoded = field(default_factory=Decoded)
+    # The rows that span several lines, by their first.
+    long_rows: dict[int, bytes] = field(default_factory=dict)
+
+    @cached_property
+    def _lines(self) -> list[bytes]:
+        return self.data.split(b"\n")
+
+    def raw(self, line: int) -> bytes:
+        return b"%s\n%s\n" % (self.header.text, self.long_rows.get(line) or self._lines[line - 1])
+
+
+def read_table(data: bytes, context: Context, is_header: HeaderTest = holds_records) -> Table:
+    """Read the table under the first line that `is_header` accepts. `data` has been through `text.plain_text`.
+
+    Blank, comment, unit and total rows are skipped, and rows of the wrong length are rejected. Empty cells are null.
+    """
+    header = find_header(data, is_header)
+    if header is None:
+        raise InputError(f"{context.source}: no header line with the expected columns was found")
+    if twice := next((name for name in header.names if name and header.names.count(name) > 1), None):
+        raise InputError(f"{context.source}, line {header.line}: the column {twice[:60]} appears twice")
+    names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
+    table = Table(pl.DataFrame(), header, data)
+    table.account.skip("lines above the header", 0 if context.line_offset else header.line - 1)
+    body = data[header.end :]
+    frame = _read_regular(body, names, header)
+    if frame is None:
+        schema = {**dict.fromkeys(names, TEXT), LINE: pl.Int64()}
+        frame = pl.DataFrame(list(_irregular_rows(body, table, context)), schema=schema, orient="row")
+        frame = frame.with_columns(pl.col(TEXT).str.strip_chars().replace("", None))
+    table.frame = _without_non_rows(frame, table)
+    return table
+
+
+def _read_regular(body: bytes, names: list[str], header: Header) -> pl.DataFrame | None:
+    """The fast path, for when every line is one row of the right length."""
+    body = body.rstrip(b"\n") if body.endswith(b"\n\n") else body
+    separator = header.separator
+    if separator == " " or not body or (b'"' in body and separator.encode() + b' "' in body):
+        return None
+    try:
+        frame = pl.read_csv(body, has_header=False, separator=separator, schema=dict.fromkeys(names, TEXT))
+    except pl.exceptions.PolarsError:
+        return None
+    separators = body.count(separator.encode())
+    if b'"' in body:
+        separators -= sum(frame.select(pl.all().str.count_matches(separator, literal=True).sum()).row(0))
+        frame = frame.with_columns(pl.all().replace("", None))
+    lines = body.count(b"\n") + (not body.endswith(b"\n"))
+    if frame.height != lines or separators != lines * (len(names) - 1):
+        return None
+    return frame.with_columns(pl.int_range(header.line + 1, header.line + 1 + lines).alias(LINE))
+
+
+def _irregular_rows(body: bytes, table: Table, context: Context) -> Iterator[list[str | int]]:
+    header, lines, index = table.header, body.decode().split("\n"), 0
+    width = len(header.names)
+    # People leave off a row's empty last cells. In a program's samples, a short row was cut or has lost a cell.
+    record = recognise(header.names)
+    may_be_short = record is not None and record.name not in SAMPLE_RECORDS
+    shortest = 2 if may_be_short else max((at + 1 for at, name in enumerate(header.names) if name), default=0)
+    while index < len(lines):
+        number, text = header.line + 1 + index, lines[index]
+        index += 1
+        if _RULE_OR_FENCE.fullmatch(text):
+            continue
+        if text.lstrip().startswith(("#", "//")):
+            table.account.skip("comment lines")
+            continue
+        cells, extra_lines = _cells_from(lines, index - 1, header.separator)
+        if extra_lines:
+            table.long_rows[number] = "\n".join(lines[index - 1 : index + extra_lines]).encode()
+            index += extra_lines
+        if cells and len(cells) >= shortest and not "".join(cells[width:]).strip():
+            yield [*cells[:width], *[""] * (width - len(cells)), number]
+        elif cells and re.match(_TOTAL, cells[0]):
+            table.account.skip("total rows")
+        else:
+            reason = f"has {len(cells)} cells, and the header has {width}" if cells else "has a quote that never closes"
+            table.account.reject(context, number, reason, table.raw(number))
+
+
+def _cells_from(lines: list[str], index: int, separator: str) -> tuple[list[str], int]:
+    """The row that starts at a line, and how many more lines it takes. No cells where its quotes are broken."""
+    text = lines[index]
+    for extra in range(min(_MAX_LINES_IN_A_CELL, len(lines) - index)):
+        if extra:
+            text += "\n" + lines[index + extra]
+            if '"' not in lines[index + extra]:
+                continue
+        try:
+            if extra:
+                return next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True)), extra
+            return split_cells(text, separator), 0
+        except csv.Error as error:
+            if "end of data" not in str(error):
+                break
+    return [], 0
+
+
+def _without_non_rows(frame: pl.DataFrame, table: Table) -> pl.DataFrame:
+    """Drop what has a row's shape and is none. Only rows whose first cell is odd are looked at in full."""
+    first = frame.to_series()
+    title = split_cells(table.header.text.decode(), table.header.separator)[0].strip()
+    odd = first.str.contains(rf"{_TOTAL}|^\s*(?:#|//|[-=:]*\s*$)") | (first == title)
+    suspects = frame.filter(odd.fill_null(True) | (pl.int_range(pl.len()) == 0))
+    dropped = []
+    for *cells, line in suspects.filter(_may_be_no_row(frame.columns[0])).iter_rows():
+        if reason := _why_no_row([(cell or "").strip() for cell in cells], table.header):
+            table.account.skip(reason)
+            dropped.append(line)
+    return frame.filter(~pl.col(LINE).is_in(dropped)) if dropped else frame
+
+
+def _may_be_no_row(first: str) -> pl.Expr:
+    """A first column may be empty throughout, and its rows must not all go through Python."""
+    filled = pl.sum_horizontal(pl.col(TEXT).str.contains(r"[^-=:\s]").fill_null(False))
+    is_total = pl.coalesce(pl.col(TEXT)).str.contains(_TOTAL)
+    return pl.col(first).str.contains(r"\S").fill_null(False) | (filled == 0) | is_total | (pl.int_range(pl.len()) == 0)
+
+
+def _why_no_row(cells: list[str], header: Header) -> str | None:
+    filled = [cell for cell in cells if cell]
+    if _RULE_OR_FENCE.fullmatch("".join(filled)):
+        return "empty rows"
+    if cells[0].startswith(("#", "//")):
+        return "comment lines"
+    if re.match(_TOTAL, filled[0]) and (header.names[0] == "time" or "" in cells):
+        return "total rows"
+    if all(_UNIT.fullmatch(cell) for cell in filled):
+        return "unit rows"
+    return "repeated headers" if column_names(cells) == header.names else None
+
+
+def _header_bytes(head: bytes) -> int | None:
+    header = None if is_json(head) and b'":' in head else find_header(head, holds_records)
+    return header.end if header else None
+
+
+def _decode(data: bytes, context: Context) -> Decoded:
+    table = read_table(data, context)
+    decoded = combine([table.account, decode_frame(table.frame, context, table.raw)])
+    decoded.rejects.sort(key=lambda reject: reject.line or 0)
+    return decoded
+
+
+FORMAT = Format(
+    "csv",
+    "The records as CSV, TSV or another delimited table",
+    detect=lambda head: _header_bytes(head) is not None,
+    decode=_decode,
+    header_bytes=_header_bytes,
+)

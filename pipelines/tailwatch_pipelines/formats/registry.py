@@ -1,0 +1,75 @@
+"""Every format, and the one way from bytes to records."""
+
+import polars as pl
+
+from tailwatch_pipelines.errors import InputError, LimitError
+from tailwatch_pipelines.formats import cabling, counters, jobs, native
+from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, NoTelemetryError
+from tailwatch_pipelines.formats.compression import decompress
+from tailwatch_pipelines.formats.text import check_line_length, check_nesting, is_json, plain_text
+from tailwatch_pipelines.formats.unknown import why_unknown
+
+FORMATS: tuple[Format, ...] = (*native.FORMATS, *jobs.FORMATS, *cabling.FORMATS, *counters.FORMATS)
+# A job's log may run long before its first step or benchmark row.
+SEARCH_BYTES = 4 * 2**20
+
+
+def named(name: str) -> Format:
+    for format in FORMATS:
+        if format.name == name.lower():
+            return format
+    raise InputError(f"there is no format {name[:60]!r}; choose from {', '.join(format.name for format in FORMATS)}")
+
+
+def detect(head: bytes) -> Format | None:
+    """The format of uncompressed bytes in any encoding, from their start."""
+    if binary := next((format for format in FORMATS if format.binary and format.detect(head[:HEAD_BYTES])), None):
+        return binary
+    text = plain_text(head[:HEAD_BYTES])
+    if found := next((format for format in FORMATS if not format.binary and format.detect(text)), None):
+        return found
+    text = plain_text(head[:SEARCH_BYTES])
+    return next((format for format in jobs.LOG_FORMATS if format.detect(text)), None)
+
+
+def decode(data: bytes, context: Context, format: str | Format | None = None) -> Decoded:
+    """Decompress, fix the encoding, detect and decode. Raises InputError if nothing is readable."""
+    chosen = named(format) if isinstance(format, str) else format
+    data = decompress(data, context.source, context.limits)
+    chosen = chosen or detect(data)
+    if not (chosen and chosen.binary):
+        data = plain_text(data, context.read.encoding)
+        _check_limits(data, context)
+    if not data or data.isspace():
+        raise NoTelemetryError(f"{context.source}: is empty")
+    if chosen is None:
+        raise why_unknown(data[:HEAD_BYTES], context.source)
+    decoded = _run(chosen, data, context)
+    decoded.format = chosen.name
+    # A later piece of a file may well hold only bad rows.
+    if decoded.rejects and not (decoded.accepted or context.line_offset):
+        others = f" (none of the {decoded.rejected:,} rows is readable)" if decoded.rejected > 1 else ""
+        raise InputError(f"{decoded.rejects[0]}{others}")
+    return decoded
+
+
+def _check_limits(data: bytes, context: Context) -> None:
+    one_json_document = is_json(data) and data.find(b"\n", 0, len(data) - 1) < 0
+    if not one_json_document:
+        check_line_length(data, context.source, context.limits, context.line_offset)
+    if b"[" in data or is_json(data) or b"\n{" in data:
+        check_nesting(data, context.source, context.limits, context.line_offset)
+
+
+def _run(format: Format, data: bytes, context: Context) -> Decoded:
+    try:
+        return format.decode(data, context)
+    except RecursionError:
+        raise LimitError(f"{context.source}: nested deeper than the limit of {context.limits.max_nesting}") from None
+    except InputError as error:
+        if str(error).startswith(context.source):
+            raise
+        raise (LimitError if isinstance(error, LimitError) else InputError)(f"{context.source}: {error}") from None
+    except (pl.exceptions.ComputeError, pl.exceptions.InvalidOperationError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise InputError(f"{context.source}: not readable as {format.name}: {cause}") from error

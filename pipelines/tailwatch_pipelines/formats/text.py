@@ -1,0 +1,109 @@
+"""Any saved text as UTF-8 with "\\n" line ends, and the limits on its lines and nesting."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tailwatch_pipelines.errors import LimitError
+from tailwatch_pipelines.formats.base import Limits
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_TERMINAL_CODE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
+_JSON_START = re.compile(rb"\s*[\[{]")
+_JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+_OPENERS_AS_ONE = bytes.maketrans(b"{", b"[")
+_ALL_BUT_OPENERS = bytes(set(range(256)) - set(b"[{\n"))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_STEP_BYTES = 2**20
+
+
+def wide_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32, from a BOM or from the zero bytes that ASCII characters have in them."""
+    if encoding := next((encoding for bom, encoding in _BOMS if head.startswith(bom)), None):
+        return encoding
+    even, odd = head[:64:2], head[1:64:2]
+    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if len(high) > 3 and high.count(0) > 0.8 * len(high) and 0 not in low:
+            return encoding
+    return None
+
+
+def narrowed(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Turn a stream of UTF-16 or UTF-32 into UTF-8, so that it can be cut at line ends. Other bytes pass."""
+    first = next(blocks, b"")
+    stream: Iterable[bytes] = itertools.chain([first], blocks)
+    if encoding := wide_encoding(first):
+        stream = (text.encode() for text in codecs.iterdecode(stream, encoding, "replace"))
+    yield from stream
+
+
+def plain_text(data: bytes, encoding: str = "cp1252") -> bytes:
+    """UTF-8 without a BOM, terminal colours or carriage returns. `encoding` applies to lines that are not UTF-8."""
+    if wide := wide_encoding(data):
+        data = data.decode(wide, "replace").encode()
+    if not data.isascii():
+        # Files that were joined have a BOM at each join.
+        data = _as_utf8(data.replace(codecs.BOM_UTF8, b""), encoding)
+    if b"\r" in data:
+        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return _TERMINAL_CODE.sub(b"", data) if b"\x1b" in data else data
+
+
+def _as_utf8(data: bytes, encoding: str) -> bytes:
+    if _is_utf8(data):
+        return data
+    lines = data.splitlines(keepends=True)
+    return b"".join(line if _is_utf8(line) else line.decode(encoding, "replace").encode() for line in lines)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        for _ in codecs.iterdecode((data[at : at + _STEP_BYTES] for at in range(0, len(data), _STEP_BYTES)), "utf-8"):
+            pass
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def is_json(head: bytes) -> bool:
+    return _JSON_START.match(head) is not None
+
+
+def check_line_length(data: bytes, source: str, limits: Limits, line_offset: int = 0) -> None:
+    start = 0
+    while len(data) - start > limits.max_line_bytes:
+        end = data.rfind(b"\n", start, start + limits.max_line_bytes + 1)
+        if end < 0:
+            line = data.count(b"\n", 0, start) + 1 + line_offset
+            raise LimitError(f"{source}, line {line}: longer than the limit of {limits.max_line_bytes:,} bytes")
+        start = end + 1
+
+
+def check_nesting(data: bytes, source: str, limits: Limits, line_offset: int = 0) -> None:
+    """Refuse a line of JSON that nests too deeply, before a native parser runs out of stack on it."""
+    openers = data.translate(_OPENERS_AS_ONE, _ALL_BUT_OPENERS)
+    if b"[" * (limits.max_nesting + 1) not in openers:
+        return
+    for number, line in enumerate(data.split(b"\n"), 1 + line_offset):
+        if is_json(line) and _nests_deeper(line, limits.max_nesting):
+            raise LimitError(f"{source}, line {number}: nested deeper than the limit of {limits.max_nesting} levels")
+
+
+def _nests_deeper(line: bytes, limit: int) -> bool:
+    steps = np.frombuffer(_JSON_STRING.sub(b"", line).translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS), np.int8)
+    depth = 0
+    for at in range(0, len(steps), _STEP_BYTES):
+        depths = depth + steps[at : at + _STEP_BYTES].cumsum(dtype=np.int32)
+        if depths.max() > limit:
+            return True
+        depth = int(depths[-1])
+    return False
