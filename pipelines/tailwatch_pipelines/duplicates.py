@@ -1,0 +1,50 @@
+"""Which of some rows are news."""
+
+import polars as pl
+
+from tailwatch_pipelines.records import Record, RecordName
+
+# Exporters repeat these on every scrape. Each entry lists the columns that say what a row is about.
+SUBJECTS: dict[RecordName, tuple[str, ...]] = {
+    "settings": ("device", "key", "port", "run"),
+    "placements": ("host", "gpu", "run"),
+    "links": ("a_device", "a_port", "origin"),
+}
+
+
+def new_rows(record: Record, incoming: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
+    """The incoming rows that repeat neither a stored row nor each other.
+
+    A sample's metrics may be spread over rows in any way, so such a row is a repeat when each of its cells is.
+    Rows that share a time but differ in a value are both kept.
+    """
+    rows = pl.concat([stored, incoming]) if stored.height else incoming
+    key = [pl.col(name) for name in record.schema if name not in record.metrics and _is_used(rows, name)]
+    if "job_guessed" in record.schema:
+        # A guess depends on the way in (a folder's name, a topic), so it is no part of the row's identity.
+        stated_job = pl.when(pl.col("job_guessed").ne_missing(True)).then("job").alias("job")
+        key = [stated_job if column.meta.output_name() == "job" else column for column in key]
+    if rows.select(key).hash_rows().n_unique() == rows.height:
+        return incoming
+    is_new = pl.struct(key).is_first_distinct()
+    if metrics := [name for name in record.metrics if _is_used(incoming, name)]:
+        is_new |= pl.any_horizontal(
+            pl.col(name).is_not_null() & pl.struct(*key, name).is_first_distinct() for name in metrics
+        )
+    return rows.filter(is_new & (pl.int_range(pl.len()) >= stored.height))
+
+
+def changed_rows(record: Record, observed: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
+    """The observations that differ from what was in force just before them."""
+    time, subject = record.time_column, SUBJECTS[record.name]
+    related = stored.join(observed, on=subject, how="semi", nulls_equal=True)
+    rows = pl.concat([related.with_columns(observed=False), observed.with_columns(observed=True)])
+    rows = rows.sort(*subject, time, "observed")
+    unchanged = pl.all_horizontal(
+        pl.col(name).eq_missing(pl.col(name).shift()) for name in record.schema if name != time
+    )
+    return rows.filter("observed", ~unchanged).drop("observed")
+
+
+def _is_used(rows: pl.DataFrame, column: str) -> bool:
+    return rows[column].null_count() < rows.height

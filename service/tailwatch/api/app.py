@@ -1,0 +1,78 @@
+"""Puts the routes, the guards and the background tasks together."""
+
+import importlib
+import pkgutil
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+import anyio.to_thread
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from tailwatch.api import routes
+from tailwatch.api.access import AccessControl
+from tailwatch.api.dependencies import Problem
+from tailwatch.api.limits import RequestLimits
+from tailwatch.errors import OverloadedError
+from tailwatch.service import Service
+from tailwatch.supervision import Task, running
+from tailwatch_pipelines.errors import InputError, LimitError
+
+# Further queries wait their turn, so that dashboards can crowd out neither ingestion nor memory.
+CONCURRENT_QUERIES = 4
+RETRY_AFTER_SECONDS = 5
+STATUS_OF: dict[type[Exception], int] = {InputError: 400, ClientDisconnect: 400, LimitError: 413, OverloadedError: 503}
+REFUSALS = {
+    400: "Bad input.",
+    401: "A token is needed.",
+    403: "The token or the page that sent this may not.",
+    413: "Past a limit.",
+    422: "A parameter or field is not valid.",
+    503: "Try again later.",
+}
+
+
+def create_app(service: Service, tasks: Mapping[str, Task] | None = None) -> FastAPI:
+    """`tasks` run for as long as the app does. The caller closes the service afterwards."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        anyio.to_thread.current_default_thread_limiter().total_tokens = CONCURRENT_QUERIES
+        async with running(service, tasks or {}):
+            yield
+
+    app = FastAPI(
+        title="Tailwatch",
+        summary="Which port, rank or rollout slows your GPU jobs, and what it costs.",
+        version=version("tailwatch"),
+        lifespan=lifespan,
+        redoc_url=None,
+        responses={status: {"model": Problem, "description": text} for status, text in REFUSALS.items()},
+    )
+    app.state.service = service
+    for module in pkgutil.iter_modules(routes.__path__):
+        app.include_router(importlib.import_module(f"{routes.__name__}.{module.name}").router)
+    for kind in STATUS_OF:
+        app.add_exception_handler(kind, _refuse)
+    app.add_exception_handler(RequestValidationError, _refuse_invalid)
+    app.add_middleware(RequestLimits, limits=service.settings.limits)
+    app.add_middleware(AccessControl, settings=service.settings)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> JSONResponse:
+    status = next(STATUS_OF[kind] for kind in type(error).__mro__ if kind in STATUS_OF)
+    return _problem(status, str(error), {"Retry-After": str(RETRY_AFTER_SECONDS)} if status == 503 else None)
+
+
+async def _refuse_invalid(request: Request, error: Exception) -> JSONResponse:
+    """FastAPI's own answer echoes the input, which need not be valid JSON or text."""
+    faults = error.errors() if isinstance(error, RequestValidationError) else []
+    return _problem(422, "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults))
+
+
+def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status, headers)

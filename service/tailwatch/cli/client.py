@@ -1,0 +1,95 @@
+"""Commands reach a running service through this, since only one process can open the store."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from tailwatch_pipelines.errors import InputError
+
+TIMEOUT = httpx.Timeout(300, connect=10)
+# How often, and how far apart, a request is repeated while the service pushes back.
+RETRIES, RETRY_SECONDS = 60, 2
+
+
+def token_from_environment(*kinds: str) -> str | None:
+    """The full token, or else the first of the lesser `kinds` ("READ", "INGEST") that is set."""
+    for name in ("TAILWATCH_TOKEN", *(f"TAILWATCH_{kind}_TOKEN" for kind in kinds)):
+        if path := os.environ.get(f"{name}_FILE"):
+            return Path(path).read_text(encoding="utf-8-sig").strip()
+        if token := os.environ.get(name):
+            return token.strip()
+    return None
+
+
+class Client:
+    """Any failure is raised as an InputError that says what the service said."""
+
+    def __init__(self, url: str, lesser_token: str = "READ") -> None:
+        token = token_from_environment(lesser_token)
+        if token and not (token.isascii() and token.isprintable()):
+            raise InputError("the token must be printable ASCII")
+        try:
+            base = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL as error:
+            raise InputError(f"--url: {error}") from None
+        self._shown = str(base.copy_with(userinfo=b""))
+        self._http = httpx.Client(
+            base_url=base, timeout=TIMEOUT, headers={"Authorization": f"Bearer {token}"} if token else {}
+        )
+
+    def get(self, path: str, **params: Any) -> Any:
+        return self._json(self.request("GET", path, params))
+
+    def post(self, path: str, body: Any = None, **params: Any) -> Any:
+        return self._json(self.request("POST", path, params, json=body))
+
+    def request(
+        self, method: str, path: str, params: dict[str, Any], *, accept: tuple[int, ...] = (), **content: Any
+    ) -> httpx.Response:
+        """`accept` lists error statuses that the caller handles itself."""
+        with self._explaining():
+            for _ in range(RETRIES):
+                response = self._http.request(method, path, params=_given(params), **content)
+                if response.status_code != httpx.codes.SERVICE_UNAVAILABLE:
+                    break
+                time.sleep(RETRY_SECONDS)
+        if response.status_code not in accept:
+            self._check(response)
+        return response
+
+    @contextmanager
+    def download(self, path: str, **params: Any) -> Iterator[Iterator[bytes]]:
+        with self._explaining(), self._http.stream("GET", path, params=_given(params), timeout=None) as response:
+            self._check(response)
+            yield response.iter_bytes()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPError as error:
+            raise InputError(f"no answer from {self._shown} ({error}); is `tailwatch serve` running there?") from None
+
+    def _check(self, response: httpx.Response) -> None:
+        if not response.is_success:
+            response.read()
+            try:
+                detail = response.json()["detail"]
+            except (ValueError, KeyError, TypeError):
+                detail = response.text[:200]
+            raise InputError(f"{self._shown} answered {response.status_code}: {detail}")
+
+    def _json(self, response: httpx.Response) -> Any:
+        try:
+            return response.json()
+        except ValueError:
+            raise InputError(f"{self._shown} did not answer with JSON; is it Tailwatch, or a login page?") from None
+
+
+def _given(params: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in params.items() if value is not None}

@@ -1,0 +1,5 @@
+"""Conditions of the service that pass without the sender's help."""
+
+
+class OverloadedError(Exception):
+    """Nothing was stored; the same input should be sent again later. HTTP senders get 503."""

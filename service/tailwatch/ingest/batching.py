@@ -1,0 +1,77 @@
+"""From what a decoder made of some bytes to what the store commits."""
+
+import hashlib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import polars as pl
+from pydantic import BaseModel
+
+from tailwatch.store.batch import Batch
+from tailwatch.store.rejects import to_store
+from tailwatch_pipelines.formats import cabling, jobs, native
+from tailwatch_pipelines.formats.base import Context, Decoded, Reject
+from tailwatch_pipelines.records import TIME
+
+MAX_ERRORS_SHOWN = 20
+# What these formats say is said once and on purpose; everything else is an exporter repeating itself.
+_DOCUMENT_FORMATS = {format.name for family in (native, jobs, cabling) for format in family.FORMATS}
+
+
+class Receipt(BaseModel):
+    """Rows that are on disk, whether from now or from before, and rows that were set aside."""
+
+    accepted: int = 0
+    rejected: int = 0
+    errors: list[str] = []
+    warnings: list[str] = []
+    format: str | None = None
+
+    def __add__(self, other: "Receipt") -> "Receipt":
+        return Receipt(
+            accepted=self.accepted + other.accepted,
+            rejected=self.rejected + other.rejected,
+            errors=(self.errors + other.errors)[:MAX_ERRORS_SHOWN],
+            warnings=list(dict.fromkeys(self.warnings + other.warnings))[:MAX_ERRORS_SHOWN],
+            format=self.format or other.format,
+        )
+
+
+def batch_of(decoded: Decoded, data: bytes, context: Context, *, known_by_content: bool = True) -> Batch:
+    """`known_by_content` is for files and requests. A scrape that reads the same as the last is a new sample."""
+    rejects = [to_store(reject, context, decoded.format) for reject in decoded.rejects]
+    if decoded.unlisted_rejects:
+        rest = Reject(context.source, None, f"{decoded.unlisted_rejects} more bad rows; the whole input is kept", data)
+        rejects.append(to_store(rest, context, decoded.format, decoded.unlisted_rejects))
+    digest = None
+    if decoded.stamped and known_by_content:
+        digest = hashlib.blake2b(repr((context.job, context.device)).encode() + data, digest_size=16).hexdigest()
+    observed = decoded.format not in _DOCUMENT_FORMATS
+    return Batch(dict(decoded.records), rejects, digest=digest, observed=observed, source=context.source)
+
+
+def unreadable(error: Exception, data: bytes, context: Context, format: str | None = None) -> Decoded:
+    """Input of which nothing could be read, as one reject."""
+    reason = str(error).removeprefix(f"{context.source}: ").removeprefix(f"{context.source}, ")
+    return Decoded(format=format or "", rejects=[Reject(context.source, None, reason, data)])
+
+
+def stamp_on_arrival(batch: Batch, context: Context, devices: Sequence[str]) -> None:
+    ports = batch.records.get("ports")
+    if ports is None or not devices:
+        return
+    chosen = [name for name in ports["device"].unique() if any(fnmatchcase(name, glob) for glob in devices)]
+    arrival = pl.when(pl.col("device").is_in(chosen)).then(pl.lit(context.now, TIME)).otherwise("time")
+    batch.records["ports"] = ports.with_columns(time=arrival)
+
+
+def receipt_of(batch: Batch, decoded: Decoded) -> Receipt:
+    """Call it after the commit, which may have refused rows."""
+    shown = batch.rejects[:MAX_ERRORS_SHOWN]
+    return Receipt(
+        accepted=sum(rows.height for rows in batch.records.values()),
+        rejected=sum(reject.rows for reject in batch.rejects),
+        errors=[str(Reject(reject.source, reject.line, reject.reason)) for reject in shown],
+        warnings=decoded.warnings[:MAX_ERRORS_SHOWN],
+        format=decoded.format or None,
+    )

@@ -1,0 +1,92 @@
+"""The one way in: decode off the event loop, wait in a bounded queue, commit."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import datetime
+from typing import TypeVar
+
+from tailwatch.clock import Clock
+from tailwatch.config import Settings
+from tailwatch.errors import OverloadedError
+from tailwatch.ingest.batching import Receipt, batch_of, receipt_of, stamp_on_arrival, unreadable
+from tailwatch.ingest.options import MIB
+from tailwatch.ingest.writer import Writer
+from tailwatch.store.batch import Batch
+from tailwatch_pipelines.errors import InputError, LimitError
+from tailwatch_pipelines.formats import registry
+from tailwatch_pipelines.formats.base import Context, Decoded
+
+Decoder = Callable[[bytes, Context], Decoded]
+T = TypeVar("T")
+
+
+class Ingestor:
+    def __init__(self, append: Callable[[Sequence[Batch]], None], settings: Settings, clock: Clock) -> None:
+        self._settings = settings
+        self._clock = clock
+        self.writer = Writer(append)
+        # One thread, since polars spreads its own work, and each decode in flight costs several times its input.
+        self._decoding = ThreadPoolExecutor(1, "decode")
+        self._counting = threading.Lock()
+        self.queued_bytes = 0
+
+    def context(
+        self, source: str, *, job: str | None = None, device: str | None = None, now: datetime | None = None
+    ) -> Context:
+        return self._settings.context(source, now or self._clock(), job=job, device=device)
+
+    @contextmanager
+    def holding(self, size_bytes: int, own_bytes: int = 0) -> Iterator[None]:
+        """Count memory against the queue's bound. Raises OverloadedError when others have filled it.
+
+        `own_bytes` is what the caller already holds, so that one input larger than the queue still gets through.
+        """
+        with self._counting:
+            if self.queued_bytes - own_bytes >= self._settings.limits.queue_mb * MIB:
+                raise OverloadedError("input is arriving faster than it can be stored (limits.queue_mb)")
+            self.queued_bytes += size_bytes
+        try:
+            yield
+        finally:
+            with self._counting:
+                self.queued_bytes -= size_bytes
+
+    def prepare(
+        self, data: bytes, context: Context, decoder: Decoder = registry.decode, *, known_by_content: bool = True
+    ) -> tuple[Batch, Decoded]:
+        """Decode, blocking. Unreadable input becomes a batch of one reject; only LimitError is raised."""
+        try:
+            decoded = decoder(data, context)
+        except LimitError:
+            raise
+        except InputError as error:
+            decoded = unreadable(error, data, context)
+        batch = batch_of(decoded, data, context, known_by_content=known_by_content)
+        stamp_on_arrival(batch, context, self._settings.ingest.last_change_devices)
+        return batch, decoded
+
+    async def decoding(self, work: Callable[[], T]) -> T:
+        """Run a blocking decode on the thread that all transports share."""
+        return await asyncio.get_running_loop().run_in_executor(self._decoding, work)
+
+    async def commit(self, batch: Batch) -> None:
+        """Returns once the batch is on disk. Raises OverloadedError when it is not, and should be tried again."""
+        with self.holding(batch.size_bytes):
+            await asyncio.wrap_future(self.writer.submit(batch))
+
+    async def ingest(
+        self, data: bytes, context: Context, decoder: Decoder = registry.decode, *, known_by_content: bool = True
+    ) -> Receipt:
+        with self.holding(len(data)):
+            batch, decoded = await self.decoding(
+                lambda: self.prepare(data, context, decoder, known_by_content=known_by_content)
+            )
+        await self.commit(batch)
+        return receipt_of(batch, decoded)
+
+    def close(self) -> None:
+        self._decoding.shutdown()
+        self.writer.close()

@@ -1,0 +1,117 @@
+"""Gives each analysis its turn. Files and streams both pass through here, so they reach the same results."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import structlog
+
+from tailwatch.config import Settings
+from tailwatch.health import Health
+from tailwatch.monitor import alerts, audit, incidents, regressions, rollups
+from tailwatch.monitor.tick import Tick
+from tailwatch.store.journal import Place
+from tailwatch.store.store import Store
+from tailwatch_pipelines.executor import Executor
+from tailwatch_pipelines.history import History
+
+log = structlog.get_logger(__name__)
+
+# However costly an analysis is, its results are never staler than this.
+LONGEST_REST_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Analysis:
+    name: str
+    update: Callable[[Tick], None]
+    # The share of the time that it may take while data keeps arriving. A costly turn earns a longer rest.
+    share: float
+    # It also has work to do when nothing has arrived.
+    follows_the_clock: bool = False
+
+
+ANALYSES = (
+    Analysis("rollups", rollups.update, share=0.05),
+    Analysis("incidents", incidents.update, share=0.3),
+    Analysis("regressions", regressions.update, share=0.1),
+    Analysis("audit", audit.update, share=0.03),
+    Analysis("alerts", alerts.update, share=0.1, follows_the_clock=True),
+)
+
+
+class Monitor:
+    def __init__(
+        self,
+        store: Store,
+        history: Callable[[], History],
+        settings: Settings,
+        executor: Executor,
+        health: Health,
+        analyses: Sequence[Analysis] = ANALYSES,
+    ) -> None:
+        self._store = store
+        self._history = history
+        self._settings = settings
+        self._executor = executor
+        self._health = health
+        self._analyses = analyses
+        # Also held by whatever else rewrites the analyses' summaries.
+        self.turn = threading.Lock()
+        self._rests_until: dict[str, float] = {}
+        self._last_serial = -1
+        self.last_turn_seconds: dict[str, float] = {}
+
+    def catch_up(self, only: Sequence[str] | None = None) -> None:
+        """Bring every result up to date with all that is stored. An analysis's failure is raised."""
+        with self.turn:
+            goal = self._goal()
+            for analysis in self._analyses:
+                if only is None or analysis.name in only:
+                    self._run(analysis, goal)
+
+    def tick(self) -> None:
+        """Run the analyses that have rested. One that fails is reported, and gets the same changes again."""
+        with self.turn:
+            goal = self._goal()
+            # Once input pauses there is nothing to leave time for.
+            paused, self._last_serial = goal.serial == self._last_serial, goal.serial
+            for analysis in self._analyses:
+                hurry = paused and not analysis.follows_the_clock and self.last_turn_seconds.get(analysis.name, 0) < 1
+                if hurry or time.monotonic() >= self._rests_until.get(analysis.name, 0):
+                    self._run_guarded(analysis, goal)
+
+    def analysed(self) -> Place:
+        """How far the slowest analysis has come."""
+        return self._store.journal.slowest([analysis.name for analysis in self._analyses])
+
+    def _goal(self) -> Place:
+        with self._store.database.write_lock:
+            serial, watermark = self._store.journal.serial, self._store.watermark()
+        return Place(serial=serial, watermark=watermark) if watermark else Place(serial=serial)
+
+    def _run_guarded(self, analysis: Analysis, goal: Place) -> None:
+        part = f"analysis {analysis.name}"
+        try:
+            self._run(analysis, goal)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A polars panic is no Exception.
+            if self._health.report(part, f"{type(error).__name__}: {error}"):
+                log.exception("analysis failed", analysis=analysis.name)
+        else:
+            self._health.report(part, None)
+
+    def _run(self, analysis: Analysis, goal: Place) -> None:
+        store = self._store
+        changed = store.journal.changed(analysis.name, goal)
+        if changed or analysis.follows_the_clock:
+            started, now = time.monotonic(), store.clock()
+            watermark = now if goal.watermark == Place().watermark else goal.watermark
+            try:
+                analysis.update(Tick(store, self._history(), self._settings, self._executor, now, watermark, changed))
+            finally:
+                seconds = self.last_turn_seconds[analysis.name] = time.monotonic() - started
+                self._rests_until[analysis.name] = started + min(seconds / analysis.share, LONGEST_REST_SECONDS)
+        store.journal.advance(analysis.name, goal)

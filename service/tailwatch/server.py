@@ -1,0 +1,70 @@
+"""Runs the service: the API, the transports and the monitor in one process."""
+
+import socket
+from collections.abc import Mapping
+
+import structlog
+import uvicorn
+
+from tailwatch.alerts.tasks import alert_tasks
+from tailwatch.api.access import check_exposure
+from tailwatch.api.app import create_app
+from tailwatch.config import Settings
+from tailwatch.logs import configure_logging
+from tailwatch.service import Service
+from tailwatch.supervision import Task, repeating
+from tailwatch.transports.tasks import transport_tasks
+from tailwatch_pipelines.errors import InputError
+
+log = structlog.get_logger(__name__)
+
+# Long enough for a commit, and under the 30 s that init systems and Kubernetes allow.
+DRAIN_SECONDS = 20
+
+
+def serve(settings: Settings, extra_tasks: Mapping[str, Task] | None = None) -> None:
+    """Blocks until SIGINT or SIGTERM, then answers the requests in flight, commits and closes the store."""
+    check_exposure(settings)
+    configure_logging(settings.log_level)
+    with _listen(settings) as listener, Service(settings) as service:
+        config = uvicorn.Config(
+            create_app(service, {**background_tasks(service), **(extra_tasks or {})}),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
+        )
+        log.info("serving", url=settings.url, data=str(settings.data))
+        _Server(config).run([listener])
+
+
+def background_tasks(service: Service) -> dict[str, Task]:
+    settings = service.settings
+    return {
+        "monitor": repeating(service.monitor.tick, settings.tick_seconds),
+        "housekeeping": repeating(service.housekeeping.run, settings.housekeeping_seconds),
+        **transport_tasks(settings),
+        **alert_tasks(settings),
+    }
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: object) -> None:
+        # Uvicorn's own handler raises the signal again at the end, which would skip closing the store.
+        self.force_exit = self.should_exit
+        self.should_exit = True
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on {settings.host} port {settings.port}: {error.strerror}; choose another with --port"
+        ) from error
+    # Accepted connections inherit it. Without it, small answers wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,51 @@
+"""The store, the way in and the monitor, put together."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+from tailwatch.clock import Clock, utc_now
+from tailwatch.config import Settings
+from tailwatch.health import Health
+from tailwatch.ingest.ingestor import Ingestor
+from tailwatch.monitor.housekeeping import Housekeeping
+from tailwatch.monitor.monitor import Monitor
+from tailwatch.store.store import Store
+from tailwatch_pipelines.executor import LocalExecutor
+from tailwatch_pipelines.fabric.joined import joined
+from tailwatch_pipelines.history import History
+
+
+class Service:
+    """Does nothing by itself: `tailwatch.tasks` drives it when serving, and commands call it directly."""
+
+    def __init__(self, settings: Settings, clock: Clock = utc_now) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.started = clock()
+        self.health = Health()
+        self.store = Store(settings.data, settings.store, clock)
+        self.ingestor = Ingestor(self.store.append, settings, clock)
+        self.monitor = Monitor(self.store, self.history, settings, LocalExecutor(), self.health)
+        self.housekeeping = Housekeeping(self.store, self.monitor)
+        # Each running transport's figures, by its name, for the status route.
+        self.transports: dict[str, Callable[[], object]] = {}
+
+    def history(self) -> History:
+        """The stored rows, with names resolved and jobs and GPUs filled in."""
+        return joined(self.store, self.settings.identity)
+
+    def problems(self) -> dict[str, str]:
+        writer = self.ingestor.writer.problem
+        return self.health.problems() | ({"store": writer} if writer else {})
+
+    def close(self) -> None:
+        self.ingestor.close()
+        with self.monitor.turn:
+            self.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()

@@ -1,0 +1,168 @@
+"""The DuckDB file: one writer at a time, any number of readers."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import polars as pl
+
+from tailwatch.errors import OverloadedError
+from tailwatch.store.budget import within_budget
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.history import Span, Where
+from tailwatch_pipelines.records import TIME
+
+FILE_NAME = "tailwatch.duckdb"
+# Pinned, so that upgrading DuckDB never rewrites a store in a form that the previous release cannot open.
+STORAGE_VERSION = "v1.4.0"
+
+Schema = Mapping[str, pl.DataType]
+
+
+class Session:
+    """One transaction's view of the database, speaking frames."""
+
+    def __init__(self, cursor: duckdb.DuckDBPyConnection) -> None:
+        self.cursor = cursor
+
+    def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
+        return self.cursor.execute(sql, params).fetchall()
+
+    def value(self, sql: str, *params: object) -> Any:
+        rows = self.run(sql, *params)
+        return rows[0][0] if rows else None
+
+    def frame(self, sql: str, *params: object) -> pl.DataFrame:
+        return in_utc(self.cursor.sql(sql, params=list(params)).pl())
+
+    def insert(self, table: str, frame: pl.DataFrame) -> None:
+        """The frame's columns must be in the table's order."""
+        if frame.height:
+            self.cursor.from_arrow(frame.to_arrow()).insert_into(table)
+
+    def ensure_table(self, table: str, schema: Schema) -> list[str]:
+        """Create the table, or add the columns that it lacks. Returns its columns in their order."""
+        wanted = self.cursor.from_arrow(pl.DataFrame(schema=dict(schema)).to_arrow())
+        definitions = {name: f"{quoted(name)} {kind}" for name, kind in zip(wanted.columns, wanted.types, strict=True)}
+        self.run(f"CREATE TABLE IF NOT EXISTS {quoted(table)} ({', '.join(definitions.values())})")
+        present = [row[0] for row in self.run(f"DESCRIBE {quoted(table)}")]
+        added = [name for name in definitions if name not in present]
+        for name in added:
+            self.run(f"ALTER TABLE {quoted(table)} ADD COLUMN {definitions[name]}")
+        return present + added
+
+
+class Database:
+    def __init__(self, folder: Path, memory_mb: int) -> None:
+        self.path = folder / FILE_NAME
+        self._memory_mb = memory_mb
+        self.write_lock = threading.RLock()
+        self._users = 0
+        self._idle = threading.Condition()
+        self._broken = False
+        try:
+            self._connection = self._connect()
+        except duckdb.Error as error:
+            if "lock" in str(error).lower():
+                raise InputError(f"{folder} is in use by a running service; reach it with --url instead") from error
+            raise InputError(f"{self.path} cannot be opened: {error}") from error
+
+    def _connect(self) -> duckdb.DuckDBPyConnection:
+        connection = duckdb.connect(
+            self.path,
+            config={
+                "storage_compatibility_version": STORAGE_VERSION,
+                "memory_limit": f"{self._memory_mb}MiB",
+                "checkpoint_threshold": "128MiB",
+                "autoinstall_known_extensions": False,
+                "python_enable_replacements": False,
+            },
+        )
+        connection.execute("SET GLOBAL TimeZone = 'UTC'")
+        return connection
+
+    @contextmanager
+    def reading(self) -> Iterator[Session]:
+        """One consistent snapshot. Inside an API request it is cut short when the request's time is up."""
+        with self._transaction() as session, within_budget(session.cursor):
+            yield session
+
+    @contextmanager
+    def writing(self) -> Iterator[Session]:
+        """All or nothing, and on disk when the block ends."""
+        with self.write_lock:
+            try:
+                with self._transaction() as session:
+                    yield session
+            except (duckdb.IOException, duckdb.TransactionException, duckdb.OutOfMemoryException) as error:
+                raise OverloadedError(f"the store cannot be written: {error}") from error
+
+    def checkpoint(self) -> None:
+        """Fold the log into the file, which frees the blocks of deleted rows."""
+        with self.write_lock, self.cursor() as cursor, suppress(duckdb.TransactionException):
+            cursor.execute("CHECKPOINT")
+
+    def close(self) -> None:
+        with self.write_lock, self._idle:
+            self._idle.wait_for(lambda: not self._users)
+            self._connection.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Session]:
+        with self.cursor() as cursor:
+            cursor.begin()
+            yield Session(cursor)
+            cursor.commit()
+
+    @contextmanager
+    def cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        with self._idle:
+            if self._broken:
+                self._reopen()
+            cursor = self._connection.cursor()
+            self._users += 1
+        try:
+            yield cursor
+        except duckdb.FatalException as error:
+            # After a failed checkpoint, as on a full disk, DuckDB refuses everything until it is opened again.
+            self._broken = True
+            raise OverloadedError(f"the store failed and is being reopened: {error}") from error
+        finally:
+            with suppress(duckdb.Error):
+                cursor.close()
+            with self._idle:
+                self._users -= 1
+                self._idle.notify_all()
+
+    def _reopen(self) -> None:
+        if self._users:
+            raise OverloadedError("the store is being reopened")
+        try:
+            self._connection.close()
+            self._connection = self._connect()
+        except duckdb.Error as error:
+            raise OverloadedError(f"the store cannot be reopened yet: {error}") from error
+        self._broken = False
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def in_utc(frame: pl.DataFrame) -> pl.DataFrame:
+    """DuckDB calls the zone Etc/UTC, which polars does not take for UTC."""
+    times = [name for name, dtype in frame.schema.items() if isinstance(dtype, pl.Datetime) and dtype != TIME]
+    return frame.with_columns(pl.col(times).cast(TIME)) if times else frame
+
+
+def selection(table: str, columns: Sequence[str], span: Span, where: Where | None) -> tuple[str, list[object]]:
+    """A query for a table's rows by time and by value, and its parameters."""
+    sql = f"SELECT {', '.join(map(quoted, columns))} FROM {quoted(table)} WHERE time >= ? AND time < ?"
+    params: list[object] = [span.start, span.end]
+    for column, values in (where or {}).items():
+        sql += f" AND {quoted(column)} IN (SELECT unnest(?))"
+        params.append(list(values))
+    return sql, params

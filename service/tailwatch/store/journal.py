@@ -1,0 +1,86 @@
+"""Which minutes of data time have received rows, so that an analysis can redo just those."""
+
+from datetime import datetime, timedelta
+
+import polars as pl
+from pydantic import BaseModel
+
+from tailwatch.store.database import Database, Session
+from tailwatch.store.state import State
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, Span, merge_spans
+from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, TIME, RecordName, Records
+
+MINUTE = timedelta(minutes=1)
+_PLACES = "journal/"
+
+
+class Place(BaseModel):
+    """How far a reader has come."""
+
+    serial: int = 0
+    watermark: datetime = EARLIEST
+
+
+class Journal:
+    def __init__(self, database: Database, state: State) -> None:
+        self._database = database
+        self._state = state
+        self._places = {
+            key.removeprefix(_PLACES): Place.model_validate_json(value) for key, value in state.under(_PLACES).items()
+        }
+        with database.reading() as session:
+            logged = session.value("SELECT max(serial) FROM journal") or 0
+        # The last commit that brought rows. It moves only after that commit is on disk.
+        self.serial: int = max(logged, *(place.serial for place in self._places.values()), 0)
+
+    def log(self, session: Session, records: Records, now: datetime) -> None:
+        """Note new rows, in the transaction that stores them. Its owner then advances `serial`."""
+        for name, rows in records.items():
+            minutes = rows[RECORDS[name].time_column].dt.truncate("1m").unique().alias("minute").to_frame()
+            entries = minutes.select(
+                serial=pl.lit(self.serial + 1, pl.Int64), record=pl.lit(name), minute="minute", at=pl.lit(now, TIME)
+            )
+            session.insert("journal", entries)
+
+    def place(self, reader: str) -> Place:
+        return self._places.get(reader, Place())
+
+    def changed(self, reader: str, goal: Place) -> dict[RecordName, list[Span]]:
+        """What lies between a reader's place and `goal`. Samples past the watermark wait until it reaches them."""
+        place = self.place(reader)
+        if place == goal:
+            return {}
+        overtaken = place.watermark - MINUTE if goal.watermark > place.watermark else ALWAYS.end
+        with self._database.reading() as session:
+            entries = session.run(
+                """SELECT DISTINCT record, minute FROM journal WHERE serial <= $1 AND CASE
+                    WHEN list_contains($2, record) THEN minute <= $3 AND (serial > $4 OR minute > $5)
+                    ELSE serial > $4 END""",
+                goal.serial, list(SAMPLE_RECORDS), goal.watermark, place.serial, overtaken,
+            )  # fmt: skip
+        spans: dict[RecordName, list[Span]] = {}
+        for record, minute in entries:
+            spans.setdefault(record, []).append(Span(minute, minute + MINUTE) if minute else ALWAYS)
+        return {record: merge_spans(minutes) for record, minutes in spans.items()}
+
+    def advance(self, reader: str, place: Place) -> None:
+        if place != self.place(reader):
+            self._state.put(_PLACES + reader, place.model_dump_json().encode())
+            self._places[reader] = place
+
+    def slowest(self, readers: list[str]) -> Place:
+        places = [self.place(reader) for reader in readers]
+        return Place(serial=min(p.serial for p in places), watermark=min(p.watermark for p in places))
+
+    def unread_hours(self, place: Place) -> set[tuple[str, datetime]]:
+        with self._database.reading() as session:
+            sql = "SELECT DISTINCT record, date_trunc('hour', minute) FROM journal WHERE serial > ?"
+            return {(record, hour) for record, hour in session.run(sql, place.serial)}
+
+    def prune(self, place: Place, arrived_before: datetime) -> None:
+        """Forget what every reader has seen, and minutes of the future that the watermark never reached."""
+        with self._database.writing() as session:
+            session.run(
+                "DELETE FROM journal WHERE serial <= ? AND (minute IS NULL OR minute <= ? OR arrived < ?)",
+                place.serial, place.watermark - MINUTE, arrived_before,
+            )  # fmt: skip

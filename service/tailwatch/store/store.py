@@ -1,0 +1,170 @@
+"""The store's face: rows by record and time, wherever they lie."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import polars as pl
+
+from tailwatch.clock import Clock, utc_now
+from tailwatch.store import segments
+from tailwatch.store.appending import append
+from tailwatch.store.batch import Batch
+from tailwatch.store.budget import check_rows, rows_allowed
+from tailwatch.store.database import Database, in_utc, selection
+from tailwatch.store.journal import Journal
+from tailwatch.store.layout import migrate
+from tailwatch.store.options import StoreOptions
+from tailwatch.store.rejects import Rejects
+from tailwatch.store.results import Results
+from tailwatch.store.sources import Sources
+from tailwatch.store.state import State
+from tailwatch.store.summaries import Summaries
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, FrameHistory, Span, Where
+from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records
+
+EXPIRED_THROUGH = "retention/expired_through"
+STREAM_ROWS = 2**17
+
+
+class Store:
+    """Safe to use from any thread. Every method blocks, and a write is on disk when it returns."""
+
+    def __init__(self, folder: Path, options: StoreOptions | None = None, clock: Clock = utc_now) -> None:
+        self.folder, self.options, self.clock = folder, options or StoreOptions(), clock
+        folder.mkdir(parents=True, exist_ok=True)
+        self.database = Database(folder, self.options.memory_mb)
+        try:
+            self.table_columns = migrate(self.database)
+        except BaseException:
+            self.database.close()
+            raise
+        self.state = State(self.database)
+        self.journal = Journal(self.database, self.state)
+        self.sources = Sources(self.database, clock())
+        self.results = Results(self.database, clock, self.expired_through)
+        self.summaries = Summaries(self.database, clock)
+        self.rejects = Rejects(self.database)
+        # For each record and hour of data time, the last commit that added to it and when that was.
+        self.touched: dict[tuple[RecordName, datetime], tuple[int, datetime]] = {}
+        self.reload_descriptions()
+
+    def append(self, batches: Sequence[Batch]) -> None:
+        append(self, batches)
+
+    def committed(self, news: Records, now: datetime) -> None:
+        """Bring what is held in memory up to date with a commit."""
+        if news.keys() - SAMPLE_RECORDS:
+            self.reload_descriptions()
+        for record in news.keys() & SAMPLE_RECORDS:
+            for hour in news[record]["time"].dt.truncate("1h").unique():
+                self.touched[record, hour] = self.journal.serial + 1, now
+        if news:
+            self.journal.serial += 1
+
+    def reload_descriptions(self) -> None:
+        """Cabling, placement, settings and changes are read whole at every turn, so they stay in memory."""
+        with self.database.reading() as session:
+            tables = {name: session.frame(f"SELECT * FROM {name}") for name in RECORDS if name not in SAMPLE_RECORDS}
+        self._descriptions = FrameHistory(tables)
+
+    def read(
+        self,
+        record: RecordName,
+        span: Span = ALWAYS,
+        *,
+        columns: Sequence[str] | None = None,
+        where: Where | None = None,
+    ) -> pl.DataFrame:
+        if record not in SAMPLE_RECORDS:
+            return self._descriptions.read(record, span, columns=columns, where=where)
+        wanted, most = list(columns or RECORDS[record].schema), rows_allowed() + 1
+        sql, params = selection(record, wanted, span, where)
+        with self.database.reading() as session:
+            rows = session.frame(f"{sql} LIMIT {most}", *params)
+            sealed = segments.listed(session, record, span)
+        if sealed:
+            rows = pl.concat([self.scan(sealed, span, where).select(wanted).head(most).collect(), rows])
+        check_rows(rows.height)
+        return rows
+
+    def read_at(self, record: RecordName, span: Span, times: pl.Series, where: Where | None) -> pl.DataFrame:
+        """The samples at exactly these times, which all lie in `span`."""
+        sql, params = selection(record, list(RECORDS[record].schema), span, where)
+        with self.database.reading() as session:
+            session.cursor.register("wanted", times.alias("time").to_frame().to_arrow())
+            rows = session.frame(f"{sql} AND time IN (SELECT time FROM wanted)", *params)
+            sealed = segments.listed(session, record, span)
+        if sealed:
+            at_times = self.scan(sealed, span, where).filter(pl.col("time").is_in(times.implode()))
+            rows = pl.concat([at_times.collect(), rows])
+        return rows
+
+    def stream(self, record: RecordName, span: Span = ALWAYS) -> Iterator[pl.DataFrame]:
+        """Any number of rows, from one snapshot, in bounded memory."""
+        if record not in SAMPLE_RECORDS:
+            yield self.read(record, span)
+            return
+        sql, params = selection(record, list(RECORDS[record].schema), span, None)
+        with self.database.reading() as session:
+            for segment in reversed(segments.listed(session, record, span)):
+                yield from self.scan([segment], span, None).collect().iter_slices(STREAM_ROWS)
+            for batch in session.cursor.sql(sql, params=params).to_arrow_reader(STREAM_ROWS):
+                yield in_utc(pl.DataFrame(batch))
+
+    def scan(self, sealed: Sequence[segments.Segment], span: Span, where: Where | None) -> pl.LazyFrame:
+        return segments.scan(self.folder, sealed, span, where)
+
+    def count(self, record: RecordName, span: Span) -> int:
+        """About how many samples lie in `span`, without reading them. Sealed ones are taken as evenly spread."""
+        with self.database.reading() as session:
+            count = session.value(f"SELECT count(*) FROM {record} WHERE time >= ? AND time < ?", span.start, span.end)
+            for segment in segments.listed(session, record, span):
+                shared = Span(max(span.start, segment.first), min(span.end, segment.last))
+                count += segment.rows * (shared.seconds + 1) / (Span(segment.first, segment.last).seconds + 1)
+        return int(count)
+
+    def extent(self, record: RecordName) -> Span | None:
+        if record not in SAMPLE_RECORDS:
+            return self._descriptions.extent(record)
+        with self.database.reading() as session:
+            ((first, last),) = session.run(
+                f"""SELECT min(first), max(last) FROM (SELECT min(time) AS first, max(time) AS last FROM {record}
+                    UNION ALL SELECT first, last FROM segments WHERE record = ?)""",
+                record,
+            )
+        return Span(first, last + timedelta(microseconds=1)) if first else None
+
+    def names(self) -> pl.DataFrame:
+        return self.sources.names
+
+    def watermark(self) -> datetime | None:
+        return self.sources.watermark(self.clock())
+
+    def row_counts(self) -> dict[RecordName, int]:
+        with self.database.reading() as session:
+            sealed = dict(session.run("SELECT record, sum(rows) FROM segments GROUP BY record"))
+            return {name: session.value(f"SELECT count(*) FROM {name}") + sealed.get(name, 0) for name in RECORDS}
+
+    def disk_bytes(self) -> int:
+        """Blocks in use, since DuckDB reuses the ones it has freed but does not give them back."""
+        log = self.database.path.with_name(self.database.path.name + ".wal")
+        with self.database.reading() as session:
+            used = session.value("SELECT sum(used_blocks * block_size) FROM pragma_database_size()")
+            sealed = session.value("SELECT coalesce(sum(bytes), 0) FROM segments")
+        try:
+            return int(used + sealed + log.stat().st_size)
+        except FileNotFoundError:
+            return int(used + sealed)
+
+    def expired_through(self) -> datetime:
+        """Samples that arrived up to this time may be gone."""
+        value = self.state.get(EXPIRED_THROUGH)
+        return datetime.fromisoformat(value.decode()) if value else EARLIEST
+
+    def close(self) -> None:
+        try:
+            with self.database.writing() as session:
+                self.sources.save(session)
+        finally:
+            self.database.close()

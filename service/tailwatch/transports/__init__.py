@@ -1,0 +1,1 @@
+"""Kafka, scraping and shipping: the ways in that Tailwatch drives itself."""
