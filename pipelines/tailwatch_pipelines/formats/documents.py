@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded
+
+T = TypeVar("T")
 
 # Outside strings: comments, a Markdown fence, and a comma before a closing bracket.
 _SLIPS = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|^[ \t]*(?:#|```)[^\n]*|,(?=\s*+[\]}])', re.M)
@@ -36,12 +38,17 @@ def json_values(data: bytes, context: Context, account: Decoded) -> Iterator[tup
                 account.reject(context, number, "is not valid JSON", line)
 
 
-def json_document(data: bytes, context: Context) -> Any:
-    """The one value that the bytes hold. Raises InputError, with the line, where they hold none or several."""
-    values = [value for _, value in _documents(data, context)]
-    if len(values) != 1:
-        raise InputError(f"{context.source}: holds {len(values)} JSON documents, and must hold one")
-    return values[0]
+def json_documents(data: bytes, context: Context, shape: type[T]) -> list[T]:
+    """Every document in the bytes, also from within an outer array. Raises InputError where one is broken."""
+    try:
+        return [msgspec.json.decode(data, type=shape, strict=False)]
+    except ValueError:
+        values = [value for _, value in _documents(data, context)]
+    try:
+        flat = [item for value in values for item in (value if isinstance(value, list) else [value])]
+        return [msgspec.convert(item, shape, strict=False) for item in flat]
+    except ValueError as error:
+        raise InputError(f"{context.source}: {error}") from None
 
 
 def _is_one_a_line(lines: list[bytes]) -> bool:

@@ -1,11 +1,15 @@
 """Every format, and the one way from bytes to records."""
 
+import io
+from contextlib import suppress
+
 import polars as pl
 
 from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.formats import cabling, counters, jobs, native
-from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, NoTelemetryError
-from tailwatch_pipelines.formats.compression import decompress
+from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, Limits, NoTelemetryError
+from tailwatch_pipelines.formats.compression import BLOCK_BYTES, check_size, decompress, unpacked_blocks
+from tailwatch_pipelines.formats.jobs.nccl_tests_json import without_environment
 from tailwatch_pipelines.formats.text import check_line_length, check_nesting, is_json, plain_text
 from tailwatch_pipelines.formats.unknown import why_unknown
 
@@ -53,6 +57,17 @@ def decode(data: bytes, context: Context, format: str | Format | None = None) ->
     return decoded
 
 
+def without_secrets(data: bytes, limits: Limits) -> bytes:
+    """Unreadable input as it may be kept: a benchmark's report loses its copy of the process environment."""
+    blocks: list[bytes] = []
+    with suppress(InputError):
+        for block in unpacked_blocks(io.BytesIO(data), "input"):
+            blocks.append(block)
+            check_size(len(blocks) * BLOCK_BYTES - BLOCK_BYTES, "input", limits)
+    text = plain_text(b"".join(blocks))
+    return without_environment(text) if b'"env"' in text else data
+
+
 def _check_limits(data: bytes, context: Context) -> None:
     one_json_document = is_json(data) and data.find(b"\n", 0, len(data) - 1) < 0
     if not one_json_document:
@@ -69,7 +84,8 @@ def _run(format: Format, data: bytes, context: Context) -> Decoded:
     except InputError as error:
         if str(error).startswith(context.source):
             raise
-        raise (LimitError if isinstance(error, LimitError) else InputError)(f"{context.source}: {error}") from None
+        kind = type(error) if isinstance(error, LimitError | NoTelemetryError) else InputError
+        raise kind(f"{context.source}: {error}") from None
     except (pl.exceptions.ComputeError, pl.exceptions.InvalidOperationError) as error:
         cause = str(error).partition("\n")[0][:200]
         raise InputError(f"{context.source}: not readable as {format.name}: {cause}") from error
