@@ -33,6 +33,9 @@ class ReadOptions(Options):
     op: str | None = None
     """The operation of nccl-tests logs that name none, either inside or in their path. Logs before mid-2025 do not."""
 
+    sacct_format: str | None = None
+    """The `--format` of sacct output that has no header, such as `JobID,Start,End,NodeList`. Unset, it is inferred."""
+
     @field_validator("timezone")
     @classmethod
     def _known_zone(cls, name: str) -> str:

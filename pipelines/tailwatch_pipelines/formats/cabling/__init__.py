@@ -1,6 +1,15 @@
 """Cabling and job placement. Formats are tried in this order."""
 
 from tailwatch_pipelines.formats.base import Format
-from tailwatch_pipelines.formats.cabling import ibnetdiscover
+from tailwatch_pipelines.formats.cabling import dot, gpu_topology, iblinkinfo, ibnetdiscover, lldp, netbox, sacct
 
-FORMATS: tuple[Format, ...] = (ibnetdiscover.TOPOLOGY, ibnetdiscover.PORTS)
+FORMATS: tuple[Format, ...] = (
+    ibnetdiscover.TOPOLOGY,
+    ibnetdiscover.PORTS,
+    iblinkinfo.FORMAT,
+    lldp.FORMAT,
+    dot.FORMAT,
+    netbox.FORMAT,
+    gpu_topology.FORMAT,
+    sacct.FORMAT,
+)

@@ -1,0 +1,92 @@
+"""Which job ran where, from Slurm's `sacct --parsable2`."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import polars as pl
+
+from tailwatch_pipelines.errors import InputError, LimitError
+from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
+from tailwatch_pipelines.formats.cabling.hostlist import HOSTLIST, expand
+from tailwatch_pipelines.formats.cells import LINE, parse_rows
+from tailwatch_pipelines.formats.native.delimited import read_table
+from tailwatch_pipelines.formats.native.header import find_header
+from tailwatch_pipelines.formats.options import how_to_set
+from tailwatch_pipelines.records import PLACEMENTS, TEXT
+
+_TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d"
+_NO_TIME, _NO_NODES = ("Unknown", "None"), "None assigned"
+_HEADERLESS_ROW = re.compile(rf"\s*\d+(?:[_+][\d\[\],%-]+)?(?:\.\w+)?\|(?:[^|\n]*\|)*?{_TIME}(?:\||$)".encode(), re.M)
+_COMMAND = "sacct --allusers --parsable2 --format=JobID,Start,End,NodeList"
+# Each host of a job is a row of about 100 bytes, however short the list that names it.
+_BYTES_A_PLACEMENT = 100
+
+
+def _is_header(names: Sequence[str]) -> bool:
+    return ("job" in names or "jobidraw" in names) and not {"nodelist", "state", "partition"}.isdisjoint(names)
+
+
+def _detect(head: bytes) -> bool:
+    return bool(_HEADERLESS_ROW.match(head)) or (b"jobid" in head.lower() and find_header(head, _is_header) is not None)
+
+
+def _decode(data: bytes, context: Context) -> Decoded:
+    notes = Decoded(understood={"JobID, NodeList, Start, End": f"placements (times in {context.read.timezone})"})
+    if _HEADERLESS_ROW.match(data):
+        data = _missing_header(data, context, notes).encode() + b"\n" + data
+        context = Context(**{**vars(context), "line_offset": context.line_offset - 1})
+    # sacct quotes nothing, so a quote in a job's name is just a character.
+    table = read_table(data.replace(b'"', b"'") if b"|" in data[:4_096] else data, context, _is_header)
+    names = table.header.names
+    if "nodelist" not in names or "start" not in names:
+        raise InputError(f"sacct's output needs the columns Start and NodeList; run {_COMMAND}")
+    jobs = table.frame.select(
+        LINE,
+        job=pl.col("jobidraw" if "jobidraw" in names and "job" not in names else "job").str.strip_chars(),
+        host=pl.col("nodelist").str.strip_chars(),
+        **{name: pl.col(name).str.strip_chars().replace(_NO_TIME, None) for name in ("start", "end") if name in names},
+    )
+    is_step = pl.col("job").str.contains(".", literal=True).fill_null(False)
+    never_ran = pl.col("start").is_null() | (pl.col("host") == _NO_NODES).fill_null(True)
+    notes.skip("steps of a job", jobs.filter(is_step).height)
+    notes.skip("jobs that have not run", jobs.filter(~is_step & never_ran).height)
+    jobs = jobs.filter(~is_step & ~never_ran)
+
+    hosts, total = [], 0
+    for line, hostlist in jobs.select(LINE, "host").iter_rows():
+        try:
+            hosts.append(expand(hostlist))
+        except ValueError as error:
+            notes.reject(context, line, f"NodeList {error}", table.raw(line))
+            hosts.append([])
+        if (total := total + len(hosts[-1])) * _BYTES_A_PLACEMENT > context.limits.max_bytes:
+            raise LimitError(f"the jobs have over {total:,} hosts in all, past the size limit; send a shorter period")
+    rows = jobs.with_columns(host=pl.Series(hosts, dtype=pl.List(TEXT))).explode("host").drop_nulls("host")
+    return combine([table.account, notes, parse_rows(PLACEMENTS, rows, context, table.raw)])
+
+
+def _missing_header(data: bytes, context: Context, notes: Decoded) -> str:
+    """The columns are the caller's choice. They are inferred only where the cells leave one possibility."""
+    if context.read.sacct_format:
+        return "|".join(title.partition("%")[0] for title in context.read.sacct_format.split(","))
+    rows = [line.split("|") for line in data.decode().strip().split("\n")]
+    columns = list(zip(*(row for row in rows if len(row) == len(rows[0])), strict=True))
+    times = [at for at, cells in enumerate(columns) if all(re.fullmatch(_TIME, c) or c in _NO_TIME for c in cells)]
+    pairs = [(start, end) for start, end in itertools.pairwise(times) if end == start + 1]
+    named = [at for at, cells in enumerate(columns) if all(_may_be_hosts(cell) for cell in cells)]
+    nodes = [at for at in named if any("[" in cell or cell == _NO_NODES for cell in columns[at])] or named
+    if len(pairs) != 1 or len(nodes) != 1:
+        fix = how_to_set("sacct_format", "the --format that was used")
+        raise InputError(f"this sacct output has no header and its columns are ambiguous; drop --noheader, or {fix}")
+    titles = {0: "JobID", pairs[0][0]: "Start", pairs[0][1]: "End", nodes[0]: "NodeList"}
+    guesses = ", ".join(f"{title} is column {at + 1}" for at, title in titles.items())
+    notes.warnings.append(f"there is no header, so it is taken that {guesses}")
+    return "|".join(titles.get(at, f"unused{at}") for at in range(len(columns)))
+
+
+def _may_be_hosts(cell: str) -> bool:
+    return cell == _NO_NODES or bool(cell[:1].isalpha() and HOSTLIST.fullmatch(cell) and not cell.isupper())
+
+
+FORMAT = Format("sacct", "Slurm's sacct --parsable2", _detect, _decode)

@@ -1,0 +1,211 @@
+"""PyTorch profiler (Kineto) traces: each NCCL kernel as a collective, and each step's compute, waiting and idle time."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from datetime import timedelta
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.formats.base import Context, Decoded, Format, NoTelemetryError, combine
+from tailwatch_pipelines.formats.cells import parse_dicts
+from tailwatch_pipelines.formats.documents import json_documents
+from tailwatch_pipelines.formats.jobs.trace_events import Collective, Event, GpuWork, Step, covered_us, gpu_work
+from tailwatch_pipelines.formats.operations import operation
+from tailwatch_pipelines.formats.text import is_json
+from tailwatch_pipelines.formats.times import EPOCH
+from tailwatch_pipelines.records import COLLECTIVES, SETTINGS, TIMINGS
+
+Row = dict[str, object]
+
+_SIGNS = re.compile(rb'"(?:traceEvents"\s*:\s*\[|distributedInfo"\s*:\s*\{|deviceProperties"\s*:\s*\[)')
+_ELEMENT_BYTES = {
+    **dict.fromkeys(("byte", "char", "bool", "signed char", "unsigned char"), 1),
+    **dict.fromkeys(("half", "bfloat16", "short", "short int"), 2),
+    **dict.fromkeys(("float", "int"), 4),
+    **dict.fromkeys(("double", "long", "long int", "complexfloat"), 8),
+    "complexdouble": 16,
+}
+# Traces carry no sequence numbers. Counting on from the first step's number keeps one job's traces apart.
+_SEQUENCE_PER_STEP = 1_000_000
+# Earlier than 2001: the trace counts from the machine's start, and does not say when that was.
+_BELIEVABLE_FROM_US, _BELIEVABLE_UNTIL_US = 1e15, 9e15
+
+
+class _Distributed(msgspec.Struct):
+    rank: int | None = None
+    world_size: int | None = None
+    nccl_version: str | None = None
+
+
+class _Trace(msgspec.Struct, rename="camel"):
+    trace_events: list[Event]
+    distributed_info: _Distributed = msgspec.field(default_factory=_Distributed)
+    base_time_nanoseconds: int = 0
+    host_name: str | None = msgspec.field(default=None, name="host_name")
+
+
+def _decode(data: bytes, context: Context) -> Decoded:
+    return combine([_decode_trace(trace, context) for trace in json_documents(data, context, _Trace)])
+
+
+def _decode_trace(trace: _Trace, context: Context) -> Decoded:
+    try:
+        work = gpu_work(trace.trace_events)
+    except ValueError as error:
+        raise InputError(f"an event's args are damaged: {error}") from None
+    if not (work.steps or len(work.start_us)):
+        raise NoTelemetryError("the trace has neither GPU work nor ProfilerStep marks")
+    times = np.concatenate((work.start_us, work.end_us, [step.start_us for step in work.steps]))
+    if not np.all(np.abs(times) < _BELIEVABLE_UNTIL_US):
+        raise InputError("the trace's times are not microseconds")
+
+    account, base_us = Decoded(), trace.base_time_nanoseconds // 1_000
+    if not _BELIEVABLE_FROM_US <= base_us + int(times.min()) < _BELIEVABLE_UNTIL_US:
+        base_us, account.stamped = (context.now - EPOCH) // timedelta(microseconds=1) - int(times.max()), True
+        account.warnings.append("the trace does not say when it was taken, so it is stamped when first read")
+    shared = {"rank": _rank(trace, context, account), "host": trace.host_name or context.device}
+    if not len(work.start_us):
+        account.warnings.append("the trace has no GPU work; profile with ProfilerActivity.CUDA to see collectives")
+    account.understood = {
+        "NCCL kernels": "collectives (dur in us; bytes from elements and their type)",
+        "ProfilerStep": "timings (compute_us, comm_us and idle_us of the GPU work that the step launched)",
+    }
+    collectives = _collectives(work, base_us, trace.distributed_info.world_size)
+    guessed = {"time_guessed": account.stamped or None}
+    parts = [
+        account,
+        parse_dicts(COLLECTIVES, [row | shared | guessed for row in collectives], context),
+        parse_dicts(TIMINGS, [row | shared for row in _timings(work, base_us)], context),
+    ]
+    if shared["host"] and (version := trace.distributed_info.nccl_version):
+        setting = {"time": base_us + int(times.min()), "device": shared["host"], "key": "nccl", "value": version}
+        parts.append(parse_dicts(SETTINGS, [setting], context))
+    return combine(parts)
+
+
+def _rank(trace: _Trace, context: Context, account: Decoded) -> int | None:
+    if trace.distributed_info.rank is not None:
+        return trace.distributed_info.rank
+    if in_name := re.search(r"rank[-_]?(\d{1,7})", PurePath(context.source).name, re.I):
+        return int(in_name[1])
+    account.warnings.append("the trace names no rank; put it in the file's name, as in rank-3.json")
+    return None
+
+
+def _timings(work: GpuWork, base_us: int) -> list[Row]:
+    if not work.steps:
+        start, end = float(work.start_us[0]), float(work.end_us.max())
+        whole = {"name": "trace", "time": base_us + round(start), "duration_us": round(end - start, 3)}
+        return [whole | _breakdown(work, np.arange(len(work.start_us)))]
+    by_step = np.argsort(work.step, kind="stable")
+    bounds = np.searchsorted(work.step[by_step], np.arange(len(work.steps) + 1))
+    return [
+        _step(step, base_us) | _breakdown(work, by_step[bounds[at] : bounds[at + 1]])
+        for at, step in enumerate(work.steps)
+    ]
+
+
+def _step(step: Step, base_us: int) -> Row:
+    return {"name": "step", "seq": step.number, "time": base_us + round(step.start_us), "duration_us": step.duration_us}
+
+
+def _breakdown(work: GpuWork, chosen: Any) -> Row:
+    if not len(chosen):
+        return {}
+    origin = work.start_us[chosen[0]]
+    start, end = work.start_us[chosen] - origin, work.end_us[chosen] - origin
+    is_compute, is_kernel = work.is_compute[chosen], (work.is_compute | work.is_collective)[chosen]
+    compute_us = covered_us(start[is_compute], end[is_compute])
+    parts = {
+        "compute_us": compute_us,
+        "comm_us": covered_us(start[is_kernel], end[is_kernel]) - compute_us,
+        "idle_us": float(end.max()) - covered_us(start, end),
+    }
+    return {name: max(0.0, round(value, 3)) for name, value in parts.items()}
+
+
+def _collectives(work: GpuWork, base_us: int, world_size: int | None) -> list[Row]:
+    """Every rank issues a communicator's collectives in the same order, so counting them matches the ranks up."""
+    described = [(collective, collective.kernel.arguments()) for collective in work.collectives]
+    streams = _streams(described, world_size)
+    first_seq = work.steps[0].number * _SEQUENCE_PER_STEP if work.steps else 0
+    issued = Counter[tuple[str, str]]()
+    rows: list[Row] = []
+    for collective, arguments in described:
+        comm, nranks = _group(arguments) or streams[collective.kernel.tid]
+        op = _operation(collective, arguments)
+        # How much is left over from before the first step differs from rank to rank.
+        seq = first_seq + issued[comm, op] if collective.is_in_a_step else None
+        issued[comm, op] += collective.is_in_a_step
+        rows.append(
+            {
+                "time": base_us + round(collective.kernel.ts),
+                "op": op,
+                "duration_us": collective.kernel.dur,
+                "bytes": _bytes(collective, arguments, op),
+                "comm": comm,
+                "seq": seq,
+                "nranks": nranks,
+                "gpu": arguments.get("device"),
+            }
+        )
+    return rows
+
+
+def _group(arguments: dict[str, Any]) -> tuple[str, int | None] | None:
+    name, size = arguments.get("Process Group Name"), arguments.get("Group size")
+    return None if name is None else (f"group {name}", size if isinstance(size, int) else None)
+
+
+def _streams(
+    described: list[tuple[Collective, dict[str, Any]]], world_size: int | None
+) -> dict[int | str, tuple[str, int | None]]:
+    """The communicator and size of kernels that name none: PyTorch gives each process group its own stream."""
+    groups: dict[int | str, set[tuple[str, int | None]]] = defaultdict(set)
+    sizes: dict[int | str, Any] = {}
+    for collective, arguments in described:
+        groups[collective.kernel.tid].update(filter(None, [_group(arguments)]))
+        sizes[collective.kernel.tid] = arguments.get("Group size") or sizes.get(collective.kernel.tid)
+    usual_size = world_size if len(groups) == 1 else None
+    return {
+        stream: named.pop() if len(named) == 1 else (f"stream {number}", sizes[stream] or usual_size)
+        for number, (stream, named) in enumerate(groups.items())
+    }
+
+
+def _operation(collective: Collective, arguments: dict[str, Any]) -> str:
+    """The kernel's name comes last: all-to-all runs as SendRecv, and AMD's one kernel names nothing."""
+    names = (arguments.get("Collective name"), collective.call and collective.call.name, collective.kernel.name)
+    return next(
+        (op for name in names if name and (op := operation(str(name).partition("(")[0])) != "Unknown"), "Unknown"
+    )
+
+
+def _bytes(collective: Collective, arguments: dict[str, Any], op: str) -> int | None:
+    match [arguments.get(key) for key in ("In msg nelems", "Out msg nelems", "dtype")]:
+        case [int(sent), int(received), str(dtype)] if size := _element_bytes(dtype):
+            return (sent if op == "AllToAll" else max(sent, received)) * size
+    # Older traces have the call's input, which for a gather or scatter is not the whole buffer.
+    call = collective.call.arguments() if collective.call and op not in ("AllGather", "ReduceScatter") else {}
+    match call.get("Input Dims"), call.get("Input type"):
+        case [list(shape)], [str(dtype)] if (size := _element_bytes(dtype)) and all(type(n) is int for n in shape):
+            return int(math.prod(shape[:32])) * size
+    return None
+
+
+def _element_bytes(dtype: str) -> int | None:
+    name = dtype.lower().removeprefix("c10::")
+    return 1 if name.startswith("float8") else _ELEMENT_BYTES.get(name)
+
+
+FORMAT = Format(
+    "pytorch-profiler",
+    "PyTorch profiler (Kineto) traces",
+    lambda head: is_json(head) and bool(_SIGNS.search(head)),
+    _decode,
+)
