@@ -1,0 +1,215 @@
+"""Remembers what each name and each series turned out to be, so that it is worked out once and not once a sample."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tailwatch_pipelines.errors import LimitError
+from tailwatch_pipelines.formats.counter_options import CounterOptions
+from tailwatch_pipelines.formats.counters.lookup import MISSING, Flags, Hashes, Integers, Lookup, mixed
+from tailwatch_pipelines.formats.counters.names import CONTRACT, UNMAPPED, Meaning, Names, Rule
+from tailwatch_pipelines.formats.counters.places import (
+    PLACE_COLUMNS,
+    Cells,
+    Notes,
+    Place,
+    Unplaced,
+    clean_labels,
+    locate,
+)
+from tailwatch_pipelines.formats.counters.samples import Keys, Pairs, Reals
+from tailwatch_pipelines.formats.counters.units import RANGES
+from tailwatch_pipelines.records import REAL, RECORDS, RecordName
+
+_MAX_NAMES = 100_000
+_ID_BITS = 19
+_RECENT_LABEL_SETS = 4_096
+
+# A sample's kind is the position of its record in PLACE_COLUMNS, or one of these.
+BY_LABEL, SKIP, REJECT = 100, 101, 102
+KINDS: dict[str | None, int] = {record: kind for kind, record in enumerate(PLACE_COLUMNS)}
+_OTHER_KINDS = {"by": BY_LABEL, "skip": SKIP, "reject": REJECT}
+
+Item = TypeVar("Item")
+
+
+class Traits(NamedTuple):
+    """The meanings as columns, so that they can be spread over samples."""
+
+    kind: NDArray[np.uint8]
+    scale: Reals
+    low: Reals
+    high: Reals
+    # The metric's column holds floats.
+    real: Flags
+    up_code: Reals
+    yields: Flags
+    # A bad value or a missing port rejects the line, as in a file of the records themselves.
+    strict: Flags
+
+    @classmethod
+    def of(cls, meanings: list[Meaning]) -> "Traits":
+        def row(meaning: Meaning) -> tuple[object, ...]:
+            rule, unit, record = meaning.rule, meaning.unit, meaning.record
+            kind = KINDS[record] if record else _OTHER_KINDS[rule.metric]
+            real = record is not None and RECORDS[record].schema.get(rule.metric) == REAL
+            low, high = RANGES.get(rule.metric, (0, 0))
+            return kind, unit.scale, low, high, real, unit.up_code, rule.yields, _is_strict(meaning)
+
+        columns = zip(*map(row, meanings), strict=True)
+        return cls(*(np.array(column, dtype) for column, dtype in zip(columns, "Bddd?d??", strict=True)))
+
+
+def _is_strict(meaning: Meaning) -> bool:
+    return meaning.rule.source == CONTRACT and meaning.name.startswith("ports/")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a format writes labels, and whether it sends a port's counters together in one message."""
+
+    # Raises ValueError, with the reason, for labels that are malformed.
+    read_labels: Callable[[str], Pairs]
+    together: bool
+
+
+class Places:
+    """The distinct places of one record, as a frame that rows are gathered from."""
+
+    def __init__(self, record: RecordName) -> None:
+        self.frame = pl.DataFrame(schema=dict(PLACE_COLUMNS[record]))
+        self._ids = Lookup()
+
+    def ids(self, places: list[Cells]) -> Integers:
+        def add(rows: Integers) -> Integers:
+            new = pl.DataFrame([places[row] for row in rows.tolist()], schema=self.frame.schema, orient="row")
+            self.frame = pl.concat((self.frame, new), rechunk=True)
+            return np.arange(self.frame.height - len(rows), self.frame.height)
+
+        return _cached(self._ids, np.array([hash(place) for place in places], np.int64).view(np.uint64), add)
+
+
+class Numbered(Generic[Item]):
+    """Gives each distinct item the next number."""
+
+    def __init__(self, what: str, first: Item) -> None:
+        self.items = [first]
+        self._numbers = {first: 0}
+        self._what = what
+
+    def number(self, item: Item) -> int:
+        number = self._numbers.get(item)
+        if number is None:
+            if len(self.items) >= 1 << _ID_BITS:
+                raise LimitError(f"holds too many different {self._what}; send it in smaller pieces")
+            number = self._numbers[item] = len(self.items)
+            self.items.append(item)
+        return number
+
+
+class Catalog:
+    """Only ever grows, so a number that it gave stays good; a full one is replaced. Safe to share among threads."""
+
+    def __init__(self, options: CounterOptions, dialect: Dialect) -> None:
+        self.options = options
+        self.meanings = Numbered("names", Meaning("", UNMAPPED))
+        self.notes = Numbered("settings", Notes())
+        self.traits = Traits.of(self.meanings.items)
+        self.places = {record: Places(record) for record in PLACE_COLUMNS}
+        self._table = Names(options, dialect.together)
+        self._names, self._series = Lookup(), Lookup()
+        self._labels = lru_cache(_RECENT_LABEL_SETS)(lambda text: clean_labels(dialect.read_labels(text)))
+        self._lock = threading.Lock()
+
+    @property
+    def is_full(self) -> bool:
+        numbered = max(self._names.size, len(self.meanings.items), len(self.notes.items))
+        return self._series.size > self.options.cached_series or numbered > _MAX_NAMES
+
+    def name_ids(self, names: Keys) -> Integers:
+        """Each sample's position in `meanings`, going by its name alone."""
+
+        def work_out(rows: Integers) -> Integers:
+            if len(rows) > _MAX_NAMES:
+                raise LimitError(f"holds {len(rows):,} different names, and the limit is {_MAX_NAMES:,}")
+            return np.array([self.meanings.number(self._table.meaning(name)) for name in names.fetch(rows)])
+
+        with self._lock:
+            found = _cached(self._names, names.hashes, work_out)
+            self._extend_traits()
+        return found
+
+    def series(self, name_ids: Integers, labels: Keys) -> tuple[Integers, Integers, Integers]:
+        """Each sample's position in `meanings`, in `notes`, and in its record's `places`."""
+        hashes = mixed(name_ids.view(np.uint64), labels.hashes)
+        with self._lock:
+            packed = _cached(self._series, hashes, lambda rows: self._resolve(name_ids[rows], labels.fetch(rows)))
+            self._extend_traits()
+        mask = (1 << _ID_BITS) - 1
+        return packed & mask, (packed >> _ID_BITS) & mask, packed >> 2 * _ID_BITS
+
+    def _extend_traits(self) -> None:
+        if new := self.meanings.items[len(self.traits.kind) :]:
+            self.traits = Traits(*map(np.concatenate, zip(self.traits, Traits.of(new), strict=True)))
+
+    def _resolve(self, name_ids: Integers, labels: list[str]) -> Integers:
+        packed = []
+        placed: dict[RecordName, tuple[list[int], list[Cells]]] = {record: ([], []) for record in PLACE_COLUMNS}
+        for row, (name_id, text) in enumerate(zip(name_ids.tolist(), labels, strict=True)):
+            named = self.meanings.items[name_id]
+            meaning, place = self._placed(named, text)
+            number = name_id if meaning is named else self.meanings.number(meaning)
+            if place and (record := meaning.record):
+                number |= self.notes.number(place.notes) << _ID_BITS
+                placed[record][0].append(row)
+                placed[record][1].append(place.cells)
+            packed.append(number)
+        answers = np.array(packed, np.int64)
+        for record, (rows, places) in placed.items():
+            if rows:
+                answers[rows] |= self.places[record].ids(places) << 2 * _ID_BITS
+        return answers
+
+    def _placed(self, meaning: Meaning, text: str) -> tuple[Meaning, Place | None]:
+        try:
+            labels = self._labels(text)
+        except ValueError as error:
+            return Meaning(meaning.name, Rule("", "reject", str(error))), None
+        if meaning.rule.metric == "by":
+            meaning = self._table.meaning(f"{meaning.name.removesuffix('_total')}/{labels.get(meaning.rule.detail)}")
+        if meaning.record is None:
+            return meaning, None
+        try:
+            return meaning, locate(meaning, labels, self.options)
+        except Unplaced as error:
+            return Meaning(meaning.name, Rule("", "reject" if _is_strict(meaning) else "skip", str(error))), None
+
+
+_catalogs: dict[Dialect, Catalog] = {}
+
+
+def catalog_for(options: CounterOptions, dialect: Dialect) -> Catalog:
+    catalog = _catalogs.get(dialect)
+    if catalog is None or catalog.is_full or (catalog.options is not options and catalog.options != options):
+        catalog = _catalogs[dialect] = Catalog(options, dialect)
+    return catalog
+
+
+def _cached(lookup: Lookup, hashes: Hashes, work_out: Callable[[Integers], Integers]) -> Integers:
+    """Look the hashes up, first working out each new one from the first row that has it."""
+    found = lookup.get(hashes)
+    if len(found) and found.min() == MISSING:
+        rows = (found == MISSING).nonzero()[0]
+        _, first, inverse = np.unique(hashes[rows], return_index=True, return_inverse=True)
+        order = first.argsort()
+        answers = np.empty(len(first), np.int64)
+        answers[order] = work_out(rows[first[order]])
+        lookup.put(hashes[rows[first]], answers)
+        found[rows] = answers[inverse]
+    return found

@@ -1,0 +1,76 @@
+"""A table from 64-bit hashes to integers that is read and written a column at a time."""
+
+import secrets
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+Hashes = NDArray[np.uint64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+MISSING = -1
+# Secret, so that no sender can aim two series at one hash. By chance, four million collide once in two million runs.
+_SEED = secrets.randbits(63)
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def hashes_of(texts: pl.Series) -> Hashes:
+    return texts.hash(_SEED).to_numpy()
+
+
+def mixed(first: Hashes, second: Hashes) -> Hashes:
+    """One hash for a pair; the order matters."""
+    both = first * _ODD
+    both ^= both >> np.uint64(29)
+    both += second
+    both *= _ODD
+    both ^= both >> np.uint64(32)
+    return both
+
+
+class Lookup:
+    """Open addressing, at most half full. A dict would need a Python object for every sample asked about."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._allocate(1 << 12)
+
+    def _allocate(self, capacity: int) -> None:
+        self._keys = np.zeros(capacity, np.int64)
+        self._values = np.full(capacity, MISSING, np.int64)
+
+    def get(self, hashes: Hashes) -> Integers:
+        keys, mask = hashes.view(np.int64), len(self._keys) - 1
+        slots = keys & mask
+        found = self._values.take(slots)
+        pending = ((self._keys.take(slots) != keys) & (found != MISSING)).nonzero()[0]
+        slots, keys = slots[pending], keys[pending]
+        while len(pending):
+            slots = (slots + 1) & mask
+            found[pending] = values = self._values.take(slots)
+            onward = ((self._keys.take(slots) != keys) & (values != MISSING)).nonzero()[0]
+            pending, slots, keys = pending[onward], slots[onward], keys[onward]
+        return found
+
+    def put(self, hashes: Hashes, values: Integers) -> None:
+        """Add hashes that are distinct and not yet present."""
+        self.size += len(hashes)
+        if 2 * self.size > len(self._keys):
+            used = self._values != MISSING
+            old = self._keys[used], self._values[used]
+            self._allocate(1 << (2 * self.size).bit_length())
+            self._insert(*old)
+        self._insert(hashes.view(np.int64), values)
+
+    def _insert(self, keys: Integers, values: Integers) -> None:
+        mask = len(self._keys) - 1
+        slots = keys & mask
+        while len(keys):
+            free = self._values[slots] == MISSING
+            self._keys[slots[free]] = keys[free]
+            # Where several keys wanted one slot, the one that is there now has won it.
+            won = free & (self._keys[slots] == keys)
+            self._values[slots[won]] = values[won]
+            keys, values, slots = keys[~won], values[~won], (slots[~won] + 1) & mask

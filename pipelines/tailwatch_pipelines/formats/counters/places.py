@@ -1,0 +1,224 @@
+"""What a series' labels say: which port or GPU it belongs to, and facts about the device."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import polars as pl
+
+from tailwatch_pipelines.formats.counter_options import CounterOptions
+from tailwatch_pipelines.formats.counters.names import CONTRACT, Meaning, normalised
+from tailwatch_pipelines.formats.operations import operation
+from tailwatch_pipelines.records import INTEGER, TEXT, RecordName
+
+# Label names are normalised, and empty labels are left out.
+Labels = Mapping[str, str]
+Cells = tuple[str | int | None, ...]
+
+# The cells of a place, by record. The first names the device, and is None where the transport must supply it.
+PLACE_COLUMNS: Mapping[RecordName, Mapping[str, pl.DataType]] = {
+    "ports": {"device": TEXT, "port": TEXT, "queue": TEXT},
+    "gpus": {"host": TEXT, "gpu": INTEGER, "job": TEXT, "uuid": TEXT, "instance": TEXT},
+    "collectives": {
+        **dict.fromkeys(("host", "job", "op", "comm", "algo", "proto"), TEXT),
+        **dict.fromkeys(("gpu", "bytes", "nranks", "rank", "seq"), INTEGER),
+    },
+    "settings": {"device": TEXT, "port": TEXT},
+}
+
+
+class Fact(NamedTuple):
+    device: str | None
+    key: str
+    value: str
+    port: str | None = None
+
+
+class Notes(NamedTuple):
+    facts: tuple[Fact, ...] = ()
+    warning: str | None = None
+
+
+class Place(NamedTuple):
+    cells: Cells
+    notes: Notes = Notes()
+
+
+class Unplaced(ValueError):
+    """The labels do not say what a value belongs to. The message completes a sentence about its name."""
+
+
+_HOST = ("source", "hostname", "host_name", "net_host_name", "switch", "node", "agent_host", "host", "target")
+_SCRAPED = ("exported_instance", "instance", "service_instance_id")
+_PORT = (
+    "interface_name", "interface_interface_id", "port_port_id", "port", "local_port", "port_num", "port_number",
+    "interface", "interface_id", "ifname", "if_name", "intfname", "port_name", "physif_list_id", "component_name",
+    "name",
+)  # fmt: skip
+_QUEUE = (
+    "queue", "queue_name", "queue_number", "queue_queue_number", "queue_id", "priority", "switch_priority_priority",
+    "switch_priority", "sp", "tc", "traffic_class", "trafficclass", "pg", "prio", "cmapname",
+)  # fmt: skip
+_LANE = ("lane", "lane_number", "lane_lane_number", "channel_index", "unit")
+_JOB = ("hpc_job", "slurm_job_id", "slurmjobid", "job_id", "jobid")
+_GPU_FACTS = {"dcgm_fi_driver_version": "driver", "driver_version": "driver", "dcgm_fi_dev_vbios_version": "vbios"}
+_ADAPTER = re.compile(r"mlx\d_|hfi1_|qib|i40iw|irdma|bnxt_re|roce|ib[pos]|efa_|rdma|ionic_")
+_NUMBERED_QUEUE = re.compile(r"(?:uc|tc|q|queue|prio|priority)[-_ ]?(\d+)", re.IGNORECASE)
+_ADDRESS = re.compile(r"\[([^\]]+)\](?::\d+)?|([^:]+):\d+")
+_GUID = re.compile(r"(?:0x)?([0-9a-f]{1,16})", re.IGNORECASE)
+_DESCRIPTION = re.compile(r"(\S+)[ .]((?:mlx\d|hfi1|bnxt)_\w+|HCA-\d+|ibp\w+)")
+_SIZE_RANGE = re.compile(r"(\d{1,7})(?:-\d+)?([KMGT]?)B?")
+_NOT_A_NAME = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+
+
+def clean_labels(labels: Iterable[tuple[str, str]]) -> Labels:
+    # Telegraf names a tag by its full path when two keys clash: `/qos/interfaces/interface/output/queues/queue/name`.
+    return {"_".join(normalised(key).split("/")[-2:]): text for key, value in labels if (text := value.strip())}
+
+
+def locate(meaning: Meaning, labels: Labels, options: CounterOptions) -> Place:
+    if meaning.record == "gpus":
+        return _gpu(meaning, labels, options)
+    if meaning.record == "collectives":
+        return _collective(labels)
+    if "subinterface_index" in labels or "subinterface" in labels.get("path", ""):
+        raise Unplaced("of a subinterface repeats the port's own counters")
+    device, port, facts = _device_and_port(meaning, labels, options)
+    if meaning.record == "settings":
+        if meaning.rule.metric == "info":
+            pairs = (pair.split("=") for pair in meaning.rule.detail.split())
+            facts += tuple(Fact(device, key, labels[label], port) for label, key in pairs if label in labels)
+        return Place((device, port), Notes(facts))
+    if port is None:
+        raise Unplaced("names no port")
+    return Place((device, port, _queue(meaning, labels, options)), Notes(facts))
+
+
+def _first(labels: Labels, keys: Iterable[str], own: Iterable[str] = ()) -> str | None:
+    for key in (*map(normalised, own), *keys):
+        if key in labels:
+            return labels[key]
+    return None
+
+
+def _without_tcp_port(address: str | None) -> str | None:
+    match = _ADDRESS.fullmatch(address or "")
+    return match[1] or match[2] if match else address
+
+
+def _guid(text: str | None) -> str | None:
+    match = _GUID.fullmatch(text or "")
+    return f"0x{int(match[1], 16):016x}" if match else text
+
+
+def adapter_port(adapter: str, number: str) -> str:
+    """Nearly every adapter has one port, and cabling calls that by the adapter's name."""
+    return adapter if number == "1" else f"{adapter}/{number}"
+
+
+def _device_and_port(
+    meaning: Meaning, labels: Labels, options: CounterOptions
+) -> tuple[str | None, str | None, tuple[Fact, ...]]:
+    port = _first(labels, (), options.port_labels) or meaning.port or _first(labels, _PORT)
+    chosen = _first(labels, (), options.device_labels)
+    if not chosen and (guid := _guid(_first(labels, ("local_guid", "node_guid", "guid")))):
+        return _by_guid(meaning, labels, guid, port)
+    device, source = labels.get("device"), meaning.rule.source
+    # Host exporters call the NIC `device`, and sonic-exporter the port.
+    if device and source != CONTRACT and "device" not in options.device_labels:
+        if port is None or source == "sonic-exporter":
+            device, port = None, device
+        elif port.isdecimal() and (source == "node_exporter" or _ADAPTER.match(device)):
+            device, port = None, adapter_port(device, port)
+    device = _without_tcp_port(chosen) or device or _without_tcp_port(_first(labels, (*_HOST, *_SCRAPED)))
+    netdev = labels.get("netdev")
+    return device, port, (Fact(device, "netdev", netdev, port),) if netdev and port and netdev != port else ()
+
+
+def _by_guid(meaning: Meaning, labels: Labels, guid: str, port: str | None) -> tuple[str, str | None, tuple[Fact, ...]]:
+    """An InfiniBand node goes by its GUID, as descriptions repeat. Only guilbaults' exporter is trusted with names."""
+    if meaning.name.startswith("infiniband_hca_"):
+        port = port or "1"
+    description = _first(labels, ("local_name", "switch", "hca", "node_description", "node_desc"))
+    if description is None:
+        return guid, port, ()
+    adapter = _DESCRIPTION.fullmatch(description)
+    name = adapter[1] if adapter else description
+    facts = (Fact(name, "guid", guid, adapter[2] if adapter else None),)
+    if "local_name" not in labels or " " in name:
+        return guid, port, facts if " " not in name else ()
+    return name, adapter_port(adapter[2], port or "1") if adapter else port, facts
+
+
+def _queue(meaning: Meaning, labels: Labels, options: CounterOptions) -> str | None:
+    rule = meaning.rule
+    queue = meaning.queue or _first(labels, _QUEUE, options.queue_labels)
+    if queue and rule.source != CONTRACT and (numbered := _NUMBERED_QUEUE.fullmatch(queue)):
+        queue = numbered[1]
+    if rule.metric.endswith("_dbm") and (lane := _first(labels, _LANE)):
+        queue = f"lane{lane}"
+    if rule.queued and queue is None:
+        raise Unplaced("names no queue")
+    return f"{queue}/{rule.part}" if queue and rule.part else queue or rule.part
+
+
+def _number(text: str | None) -> int | None:
+    match = re.fullmatch(r"(?:gpu|nvidia)?([0-9]{1,18})", text or "", re.IGNORECASE)
+    return int(match[1]) if match else None
+
+
+def _gpu(meaning: Meaning, labels: Labels, options: CounterOptions) -> Place:
+    gpu = _number(_first(labels, ("gpu", "gpu_id", "gpu_index", "index")))
+    if gpu is None:
+        raise Unplaced("names no GPU number in a `gpu` or `gpu_id` label")
+    uuid = _first(labels, ("uuid", "gpu_uuid"))
+    host, warning = _gpu_host(labels, uuid, options)
+    job = _first(labels, _JOB, options.job_labels) or _pod_job(labels, options)
+    if meaning.rule.source == CONTRACT:
+        job = job or _first(labels, ("exported_job", "job"))
+    partition = labels.get("gpu_partition_id")
+    instance = labels.get("gpu_i_id") or (partition if partition not in ("0", "NA") else None)
+    facts = tuple(Fact(host, key, labels[label]) for label, key in _GPU_FACTS.items() if label in labels)
+    return Place((host, gpu, job, uuid, instance), Notes(facts, warning))
+
+
+def _gpu_host(labels: Labels, uuid: str | None, options: CounterOptions) -> tuple[str | None, str | None]:
+    """The exporter may call its host `localhost`, or give the name of its own pod or container."""
+    keys = (*map(normalised, options.device_labels), "hostname", "host", "host_name", "node", "kubernetes_node")
+    names = [name for key in (*keys, *_SCRAPED) if (name := _without_tcp_port(labels.get(key)))]
+    for name in names:
+        if name not in _NOT_A_NAME and "dcgm-exporter" not in name and not re.fullmatch("[0-9a-f]{12}", name):
+            return name, None
+    if not names:
+        return None, None
+    warning = f"GPU series call their host {names[0]}, which names no node; give the exporter the node's name"
+    # Several hosts may be `localhost`, and their GPUs must not merge.
+    return (f"{names[0]}/{uuid}" if uuid and names[0] in _NOT_A_NAME else names[0]), warning
+
+
+def _pod_job(labels: Labels, options: CounterOptions) -> str | None:
+    pod = _first(labels, ("exported_pod", "pod", "pod_name"))
+    # Prometheus labels an idle GPU's series with the exporter's own pod.
+    if pod is None or "dcgm-exporter" in pod or "metrics-exporter" in pod:
+        return None
+    return re.sub(options.pod_suffix, "", pod) or pod
+
+
+def _collective(labels: Labels) -> Place:
+    op = operation(_first(labels, ("collective", "p2p_operation")) or "")
+    nranks = _number(_first(labels, ("nranks", "n_ranks")))
+    size = None
+    if match := _SIZE_RANGE.fullmatch(labels.get("message_size", "")):
+        size = int(match[1]) * 1024 ** " KMGT".index(match[2] or " ")
+        if op in ("AllGather", "ReduceScatter"):
+            size *= nranks or 1
+    job = labels.get("slurm_job_id")
+    algo, _, proto = labels.get("algo_proto", "").upper().partition("_")
+    cells = (
+        _without_tcp_port(_first(labels, ("node", "hostname", *_SCRAPED))), None if job == "unknown" else job, op,
+        _first(labels, ("comm_id", "comm_name")), algo or None, proto or None, _number(labels.get("gpu")),
+        size if size is None or size < 2**63 else None, nranks, _number(labels.get("rank")),
+        _number(labels.get("coll_sn")),
+    )  # fmt: skip
+    warning = "NCCL Inspector's Prometheus mode gives means and size ranges, with no tail; its JSON output has both"
+    return Place(cells, Notes(warning=warning))
