@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tailwatch_pipelines.errors import LimitError
 from tailwatch_pipelines.formats.counter_options import CounterOptions
-from tailwatch_pipelines.formats.counters.lookup import MISSING, Flags, Hashes, Integers, Lookup, mixed
+from tailwatch_pipelines.formats.counters.lookup import Flags, Integers, Lookup, mixed
 from tailwatch_pipelines.formats.counters.names import CONTRACT, UNMAPPED, Meaning, Names, Rule
 from tailwatch_pipelines.formats.counters.places import (
     PLACE_COLUMNS,
@@ -49,7 +49,7 @@ class Traits(NamedTuple):
     # The metric's column holds floats.
     real: Flags
     up_code: Reals
-    yields: Flags
+    rank: Integers
     # A bad value or a missing port rejects the line, as in a file of the records themselves.
     strict: Flags
 
@@ -60,10 +60,10 @@ class Traits(NamedTuple):
             kind = KINDS[record] if record else _OTHER_KINDS[rule.metric]
             real = record is not None and RECORDS[record].schema.get(rule.metric) == REAL
             low, high = RANGES.get(rule.metric, (0, 0))
-            return kind, unit.scale, low, high, real, unit.up_code, rule.yields, _is_strict(meaning)
+            return kind, unit.scale, low, high, real, unit.up_code, rule.rank, _is_strict(meaning)
 
         columns = zip(*map(row, meanings), strict=True)
-        return cls(*(np.array(column, dtype) for column, dtype in zip(columns, "Bddd?d??", strict=True)))
+        return cls(*(np.array(column, dtype) for column, dtype in zip(columns, "Bddd?dq?", strict=True)))
 
 
 def _is_strict(meaning: Meaning) -> bool:
@@ -92,7 +92,7 @@ class Places:
             self.frame = pl.concat((self.frame, new), rechunk=True)
             return np.arange(self.frame.height - len(rows), self.frame.height)
 
-        return _cached(self._ids, np.array([hash(place) for place in places], np.int64).view(np.uint64), add)
+        return self._ids.answers(np.array([hash(place) for place in places], np.int64).view(np.uint64), add)
 
 
 class Numbered(Generic[Item]):
@@ -141,7 +141,7 @@ class Catalog:
             return np.array([self.meanings.number(self._table.meaning(name)) for name in names.fetch(rows)])
 
         with self._lock:
-            found = _cached(self._names, names.hashes, work_out)
+            found = self._names.answers(names.hashes, work_out)
             self._extend_traits()
         return found
 
@@ -149,7 +149,7 @@ class Catalog:
         """Each sample's position in `meanings`, in `notes`, and in its record's `places`."""
         hashes = mixed(name_ids.view(np.uint64), labels.hashes)
         with self._lock:
-            packed = _cached(self._series, hashes, lambda rows: self._resolve(name_ids[rows], labels.fetch(rows)))
+            packed = self._series.answers(hashes, lambda rows: self._resolve(name_ids[rows], labels.fetch(rows)))
             self._extend_traits()
         mask = (1 << _ID_BITS) - 1
         return packed & mask, (packed >> _ID_BITS) & mask, packed >> 2 * _ID_BITS
@@ -199,17 +199,3 @@ def catalog_for(options: CounterOptions, dialect: Dialect) -> Catalog:
     if catalog is None or catalog.is_full or (catalog.options is not options and catalog.options != options):
         catalog = _catalogs[dialect] = Catalog(options, dialect)
     return catalog
-
-
-def _cached(lookup: Lookup, hashes: Hashes, work_out: Callable[[Integers], Integers]) -> Integers:
-    """Look the hashes up, first working out each new one from the first row that has it."""
-    found = lookup.get(hashes)
-    if len(found) and found.min() == MISSING:
-        rows = (found == MISSING).nonzero()[0]
-        _, first, inverse = np.unique(hashes[rows], return_index=True, return_inverse=True)
-        order = first.argsort()
-        answers = np.empty(len(first), np.int64)
-        answers[order] = work_out(rows[first[order]])
-        lookup.put(hashes[rows[first]], answers)
-        found[rows] = answers[inverse]
-    return found

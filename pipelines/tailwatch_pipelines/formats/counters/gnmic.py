@@ -1,11 +1,9 @@
 """gNMI as gnmic writes it: the `event`, `json` and `protojson` formats, from Kafka or from a terminal."""
 
 import re
-from itertools import chain
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
 from tailwatch_pipelines.formats.counters.gnmi_updates import Notification, Update, add_notification, add_updates
@@ -15,7 +13,7 @@ from tailwatch_pipelines.formats.counters.readings import read_samples
 from tailwatch_pipelines.formats.counters.samples import SampleList
 
 
-class Message(msgspec.Struct, gc=False):
+class Message(msgspec.Struct, gc=False, omit_defaults=True):
     """Any of the three formats: a topic or a capture may mix them."""
 
     timestamp: Time = None
@@ -47,18 +45,11 @@ def _is_json(head: bytes) -> bool:
 def decode_gnmic(data: bytes, context: Context, fast: bool = True) -> Decoded:
     decoded = Decoded()
     documents = Documents(data, _DECODER, context, decoded)
-    batches = [batch if isinstance(batch, list) else (batch,) for batch in documents.items]
-    messages = list(chain.from_iterable(batches))
+    messages, locate = documents.flattened(
+        [batch if isinstance(batch, list) else (batch,) for batch in documents.items]
+    )
     if not messages:
         return decoded
-
-    def locate(position: int) -> tuple[int | None, bytes]:
-        if not batch_ends:
-            batch_ends.append(np.cumsum([len(batch) for batch in batches]))
-        line, _ = documents.locate(int(batch_ends[0].searchsorted(position, "right")))
-        return line, msgspec.json.encode(messages[position])
-
-    batch_ends: list[Any] = []
     times = times_us([message.timestamp for message in messages], context)
     tags, values = [message.tags for message in messages], [message.values for message in messages]
     samples, faults = read_objects(tags, values, times, fast)

@@ -2,16 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
-from functools import cached_property
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+from itertools import accumulate, chain
 from typing import Generic, TypeVar
 
 import msgspec
 
 from tailwatch_pipelines.formats.base import Context, Decoded
+from tailwatch_pipelines.formats.counters.samples import Locate
 from tailwatch_pipelines.formats.counters.spans import valid_utf8
 
 Document = TypeVar("Document")
+Message = TypeVar("Message")
 
 _OPENING = re.compile(rb"^[\[{]", re.MULTILINE)
 # An indented document ends with the first line that is not indented.
@@ -63,9 +67,19 @@ class Documents(Generic[Document]):
     def _pieces(self) -> list[tuple[int, bytes]]:
         return list(_split(self._data))
 
-    def locate(self, index: int) -> tuple[int | None, bytes]:
+    def flattened(self, batches: Sequence[Sequence[Message]]) -> tuple[list[Message], Locate]:
+        """The messages of all documents, given each document's, and a way to find one of them."""
+        messages = list(chain.from_iterable(batches))
+        ends = cache(lambda: list(accumulate(map(len, batches))))
+
+        def locate(position: int) -> tuple[int | None, bytes]:
+            return self._line(bisect_right(ends(), position)), msgspec.json.encode(messages[position])
+
+        return messages, locate
+
+    def _line(self, index: int) -> int | None:
         sources = self._pieces if self._sources is None else self._sources
-        return sources[index] if len(sources) == len(self.items) else (None, b"")
+        return sources[index][0] if len(sources) == len(self.items) else None
 
 
 def _split(data: bytes) -> Iterator[tuple[int, bytes]]:

@@ -28,6 +28,7 @@ from tailwatch_pipelines.formats.counters.spans import Bytes, cut, positions
 from tailwatch_pipelines.formats.times import parse_time
 
 JSON_TAGS = Dialect(json_labels, together=True)
+JSON_LABELS = Dialect(json_labels, together=False)
 EMPTY = msgspec.Raw(b"{}")
 Time = int | float | str | None
 

@@ -1,6 +1,8 @@
 """A table from 64-bit hashes to integers that is read and written a column at a time."""
 
 import secrets
+import threading
+from collections.abc import Callable
 
 import numpy as np
 import polars as pl
@@ -41,7 +43,20 @@ class Lookup:
         self._keys = np.zeros(capacity, np.int64)
         self._values = np.full(capacity, MISSING, np.int64)
 
-    def get(self, hashes: Hashes) -> Integers:
+    def answers(self, hashes: Hashes, work_out: Callable[[Integers], Integers]) -> Integers:
+        """Look the hashes up, first working out each new one, to zero or more, from the first row that has it."""
+        found = self._get(hashes)
+        if len(found) and found.min() == MISSING:
+            rows = (found == MISSING).nonzero()[0]
+            _, first, inverse = np.unique(hashes[rows], return_index=True, return_inverse=True)
+            order = first.argsort()
+            answers = np.empty(len(first), np.int64)
+            answers[order] = work_out(rows[first[order]])
+            self._put(hashes[rows[first]], answers)
+            found[rows] = answers[inverse]
+        return found
+
+    def _get(self, hashes: Hashes) -> Integers:
         keys, mask = hashes.view(np.int64), len(self._keys) - 1
         slots = keys & mask
         found = self._values.take(slots)
@@ -54,7 +69,7 @@ class Lookup:
             pending, slots, keys = pending[onward], slots[onward], keys[onward]
         return found
 
-    def put(self, hashes: Hashes, values: Integers) -> None:
+    def _put(self, hashes: Hashes, values: Integers) -> None:
         """Add hashes that are distinct and not yet present."""
         self.size += len(hashes)
         if 2 * self.size > len(self._keys):
@@ -74,3 +89,16 @@ class Lookup:
             won = free & (self._keys[slots] == keys)
             self._values[slots[won]] = values[won]
             keys, values, slots = keys[~won], values[~won], (slots[~won] + 1) & mask
+
+
+class Memo:
+    """A Lookup that threads can share, and that starts afresh once it has grown past its size."""
+
+    def __init__(self, max_size: int) -> None:
+        self._max_size, self._lookup, self._lock = max_size, Lookup(), threading.Lock()
+
+    def answers(self, hashes: Hashes, work_out: Callable[[Integers], Integers]) -> Integers:
+        with self._lock:
+            if self._lookup.size > self._max_size:
+                self._lookup = Lookup()
+            return self._lookup.answers(hashes, work_out)

@@ -24,7 +24,8 @@ class Rule:
     detail: str = ""
     part: str | None = None
     queued: bool = False
-    yields: bool = False
+    # Above zero for a counter that yields: of those in one message, the lowest counts.
+    rank: int = 0
     scale: float = 1.0
 
 
@@ -88,15 +89,16 @@ def compile_names(patterns: list[str]) -> re.Pattern[str]:
 def table() -> list[tuple[list[str], Rule]]:
     """The built-in names. The contract's own come last, so that a source that gives one another sense wins."""
     lines = files(__package__).joinpath("names.tsv").read_text(encoding="utf-8").splitlines()
+    rows = csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
     rules = [
         (
             row["names"].split(),
             Rule(
                 row["source"], row["metric"], row["detail"], row["part"] or None,
-                queued="queued" in row["flags"], yields="yields" in row["flags"],
+                queued="queued" in row["flags"], rank=position if "yields" in row["flags"] else 0,
             ),
         )
-        for row in csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t")
+        for position, row in enumerate(rows, 1)
     ]  # fmt: skip
     prefixes = "{,ports_,port_,gnmic_,tailwatch_,tailwatch_ports_}"
     rules += [([f"{prefixes}{metric}"], Rule(CONTRACT, metric)) for metric in PORT_METRICS]
@@ -139,7 +141,7 @@ class Names:
         unit = unit_named(rule.detail, self._options)
         if unit.needs:
             return Meaning(meaning.name, Rule(rule.source, "skip", f"is in {unit.note}: set counters.{unit.needs}"))
-        if rule.yields and self._together:
+        if rule.rank and self._together:
             rule = replace(rule, part=None)
         return replace(meaning, rule=rule, unit=unit)
 

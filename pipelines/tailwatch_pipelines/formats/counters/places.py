@@ -113,7 +113,7 @@ def _guid(text: str | None) -> str | None:
 
 def adapter_port(adapter: str, number: str) -> str:
     """Nearly every adapter has one port, and cabling calls that by the adapter's name."""
-    return adapter if number == "1" else f"{adapter}/{number}"
+    return adapter if number == "1" else f"{adapter}:{number}"
 
 
 def _device_and_port(

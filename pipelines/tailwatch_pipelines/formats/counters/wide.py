@@ -91,10 +91,10 @@ def _spread(
 
 def _take_turns(cells: Cells, cell_ids: Integers, catalog: Catalog, decoded: Decoded) -> tuple[Integers, Integers]:
     """Settle values that claim one cell: which are kept, and for each, how many rows further down it goes."""
-    yields = catalog.traits.yields.take(cells.meanings)
-    taken = np.zeros(int(cell_ids.max()) + 1, np.bool_)
-    taken[cell_ids[~yields]] = True
-    beaten = yields & taken[cell_ids]
+    ranks = catalog.traits.rank.take(cells.meanings)
+    best = np.full(int(cell_ids.max()) + 1, ranks.max())
+    np.minimum.at(best, cell_ids, ranks)
+    beaten = ranks > best.take(cell_ids)
     for number, count in zip(*np.unique(cells.meanings[beaten], return_counts=True), strict=True):
         meaning = catalog.meanings.items[number]
         decoded.skip(f"{meaning.name} gives way to a better counter of {meaning.rule.metric}", int(count))

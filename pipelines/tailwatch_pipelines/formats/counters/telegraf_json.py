@@ -1,0 +1,54 @@
+"""Telegraf's JSON: one metric a message, or a batch under `metrics`."""
+
+import re
+
+import msgspec
+import polars as pl
+
+from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
+from tailwatch_pipelines.formats.counters.json_stream import Documents, json_start, one_document_a_line
+from tailwatch_pipelines.formats.counters.json_values import EMPTY, JSON_TAGS, Time, read_objects, times_us
+from tailwatch_pipelines.formats.counters.measurements import Points, split_points
+from tailwatch_pipelines.formats.counters.readings import read_samples
+from tailwatch_pipelines.formats.counters.samples import Keys, json_labels
+
+
+class Metric(msgspec.Struct, gc=False, omit_defaults=True):
+    name: str = ""
+    tags: msgspec.Raw = EMPTY
+    fields: msgspec.Raw = EMPTY
+    timestamp: Time = None
+    metrics: "list[Metric] | None" = None
+
+
+_DECODER: msgspec.json.Decoder[Metric | list[Metric]] = msgspec.json.Decoder(Metric | list[Metric])
+
+
+def _detect(head: bytes) -> bool:
+    return re.search(rb'"fields"\s*:\s*\{', json_start(head)) is not None
+
+
+def decode_telegraf_json(data: bytes, context: Context, fast: bool = True) -> Decoded:
+    decoded = Decoded()
+    documents = Documents(data, _DECODER, context, decoded)
+    metrics, locate = documents.flattened(
+        [batch if isinstance(batch, list) else batch.metrics or (batch,) for batch in documents.items]
+    )
+    if not metrics:
+        return decoded
+    times = times_us([metric.timestamp for metric in metrics], context)
+    fields = [metric.fields for metric in metrics]
+    samples, faults = read_objects([metric.tags for metric in metrics], fields, times, fast)
+    faults |= {position: "has no fields" for position, own in enumerate(fields) if own is EMPTY}
+    for position, reason in faults.items():
+        line, raw = locate(position)
+        decoded.reject(context, line, reason, raw)
+    measurements = Keys.of(pl.Series([metric.name for metric in metrics], dtype=pl.String)).at(samples.message)
+    samples, records = split_points(Points(samples, measurements), json_labels, locate, context)
+    read_samples(samples, JSON_TAGS, locate, context, decoded)
+    return combine([decoded, *records]) if records else decoded
+
+
+TELEGRAF_JSON = Format(
+    "telegraf-json", "Telegraf's JSON", _detect, decode_telegraf_json, line_by_line=one_document_a_line
+)
