@@ -1,7 +1,6 @@
 """The store, the way in and the monitor, put together."""
 
 from collections.abc import Callable
-from types import TracebackType
 from typing import Self
 
 from tailwatch.clock import Clock, utc_now
@@ -47,5 +46,5 @@ class Service:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         self.close()

@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import httpx
+from rich.console import Console
+from rich.progress import FileSizeColumn, Progress, SpinnerColumn
 
 from tailwatch_pipelines.errors import InputError
 
@@ -42,11 +44,17 @@ class Client:
             base_url=base, timeout=TIMEOUT, headers={"Authorization": f"Bearer {token}"} if token else {}
         )
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._http.close()
+
     def get(self, path: str, **params: Any) -> Any:
-        return self._json(self.request("GET", path, params))
+        return self.json_of(self.request("GET", path, params))
 
     def post(self, path: str, body: Any = None, **params: Any) -> Any:
-        return self._json(self.request("POST", path, params, json=body))
+        return self.json_of(self.request("POST", path, params, json=body))
 
     def request(
         self, method: str, path: str, params: dict[str, Any], *, accept: tuple[int, ...] = (), **content: Any
@@ -62,11 +70,20 @@ class Client:
             self._check(response)
         return response
 
-    @contextmanager
-    def download(self, path: str, **params: Any) -> Iterator[Iterator[bytes]]:
-        with self._explaining(), self._http.stream("GET", path, params=_given(params), timeout=None) as response:
-            self._check(response)
-            yield response.iter_bytes()
+    def download(self, path: str, target: Path, **params: Any) -> httpx.Headers:
+        """Save an answer of any size, with progress on a terminal."""
+        console = Console(stderr=True)
+        progress = Progress(
+            SpinnerColumn(), FileSizeColumn(), console=console, transient=True, disable=not console.is_terminal
+        )
+        with self._explaining(), progress:
+            task = progress.add_task("", total=None)
+            with self._http.stream("GET", path, params=_given(params), timeout=None) as response:
+                self._check(response)
+                with target.open("wb") as file:
+                    for block in response.iter_bytes():
+                        progress.advance(task, file.write(block))
+        return response.headers
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -84,7 +101,7 @@ class Client:
                 detail = response.text[:200]
             raise InputError(f"{self._shown} answered {response.status_code}: {detail}")
 
-    def _json(self, response: httpx.Response) -> Any:
+    def json_of(self, response: httpx.Response) -> Any:
         try:
             return response.json()
         except ValueError:

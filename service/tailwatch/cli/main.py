@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tailwatch.cli import commands
+from tailwatch.errors import OverloadedError
 from tailwatch_pipelines.errors import InputError
 
 BAD_INPUT = 2
@@ -39,6 +40,7 @@ def _root(
 def main() -> None:
     try:
         app()
-    except (InputError, OSError) as error:
-        print(f"tailwatch: {error}", file=sys.stderr)
+    except (InputError, OverloadedError, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        print("tailwatch:", "".join(c if c.isprintable() or c == "\n" else "?" for c in cause), file=sys.stderr)
         sys.exit(BAD_INPUT)

@@ -23,7 +23,7 @@ LONGEST_REST_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Analysis:
+class Stage:
     name: str
     update: Callable[[Tick], None]
     # The share of the time that it may take while data keeps arriving. A costly turn earns a longer rest.
@@ -33,11 +33,11 @@ class Analysis:
 
 
 ANALYSES = (
-    Analysis("rollups", rollups.update, share=0.05),
-    Analysis("incidents", incidents.update, share=0.3),
-    Analysis("regressions", regressions.update, share=0.1),
-    Analysis("audit", audit.update, share=0.03),
-    Analysis("alerts", alerts.update, share=0.1, follows_the_clock=True),
+    Stage("rollups", rollups.update, share=0.05),
+    Stage("incidents", incidents.update, share=0.3),
+    Stage("regressions", regressions.update, share=0.1),
+    Stage("audit", audit.update, share=0.03),
+    Stage("alerts", alerts.update, share=0.1, follows_the_clock=True),
 )
 
 
@@ -49,7 +49,7 @@ class Monitor:
         settings: Settings,
         executor: Executor,
         health: Health,
-        analyses: Sequence[Analysis] = ANALYSES,
+        analyses: Sequence[Stage] = ANALYSES,
     ) -> None:
         self._store = store
         self._history = history
@@ -91,7 +91,7 @@ class Monitor:
             serial, watermark = self._store.journal.serial, self._store.watermark()
         return Place(serial=serial, watermark=watermark) if watermark else Place(serial=serial)
 
-    def _run_guarded(self, analysis: Analysis, goal: Place) -> None:
+    def _run_guarded(self, analysis: Stage, goal: Place) -> None:
         part = f"analysis {analysis.name}"
         try:
             self._run(analysis, goal)
@@ -103,7 +103,7 @@ class Monitor:
         else:
             self._health.report(part, None)
 
-    def _run(self, analysis: Analysis, goal: Place) -> None:
+    def _run(self, analysis: Stage, goal: Place) -> None:
         store = self._store
         changed = store.journal.changed(analysis.name, goal)
         if changed or analysis.follows_the_clock:

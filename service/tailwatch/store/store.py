@@ -1,6 +1,8 @@
 """The store's face: rows by record and time, wherever they lie."""
 
-from collections.abc import Iterator, Sequence
+import shutil
+import tempfile
+from collections.abc import Generator, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -24,6 +26,7 @@ from tailwatch_pipelines.history import ALWAYS, EARLIEST, FrameHistory, Span, Wh
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records
 
 EXPIRED_THROUGH = "retention/expired_through"
+SCRATCH = "scratch"
 STREAM_ROWS = 2**17
 
 
@@ -39,6 +42,7 @@ class Store:
         except BaseException:
             self.database.close()
             raise
+        shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         self.state = State(self.database)
         self.journal = Journal(self.database, self.state)
         self.sources = Sources(self.database, clock())
@@ -100,7 +104,7 @@ class Store:
             rows = pl.concat([at_times.collect(), rows])
         return rows
 
-    def stream(self, record: RecordName, span: Span = ALWAYS) -> Iterator[pl.DataFrame]:
+    def stream(self, record: RecordName, span: Span = ALWAYS) -> Generator[pl.DataFrame]:
         """Any number of rows, from one snapshot, in bounded memory."""
         if record not in SAMPLE_RECORDS:
             yield self.read(record, span)
@@ -161,6 +165,11 @@ class Store:
         """Samples that arrived up to this time may be gone."""
         value = self.state.get(EXPIRED_THROUGH)
         return datetime.fromisoformat(value.decode()) if value else EARLIEST
+
+    def scratch_folder(self) -> Path:
+        """A new folder on the store's disk, for the caller to delete. What a crash leaves goes at the next start."""
+        (self.folder / SCRATCH).mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(dir=self.folder / SCRATCH))
 
     def close(self) -> None:
         try:

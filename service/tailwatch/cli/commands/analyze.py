@@ -1,0 +1,61 @@
+from typing import TYPE_CHECKING
+
+import typer
+
+from tailwatch.cli import flags
+
+if TYPE_CHECKING:
+    from tailwatch.analysis import Analysis
+    from tailwatch_pipelines.records import RecordName
+
+app = typer.Typer()
+
+
+@app.command()
+def analyze(
+    paths: flags.Paths,
+    job: flags.Job = None,
+    device: flags.Device = None,
+    html: flags.Html = None,
+    config: flags.Config = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Find the incidents, regressions and events in files, with the service's own analysis and no server.
+
+    Example: `tailwatch analyze counters/ nccl-inspector-8812/ links.csv --html incident.html`
+    """
+    from tailwatch.analysis import analysis_of
+    from tailwatch.cli.output import console, print_json
+    from tailwatch.config import load_settings
+    from tailwatch.offline import loaded
+
+    with loaded(paths, load_settings(config), job=job, device=device) as service:
+        with console(stderr=True).status("Analysing"):
+            analysis = analysis_of(service)
+        rows = service.store.row_counts()
+        if html:
+            from tailwatch.web.report import write_report
+
+            write_report(html, **dict(analysis), links=service.history().read("links"))
+    if as_json:
+        print_json(analysis)
+    else:
+        _print(analysis, rows)
+
+
+def _print(analysis: "Analysis", rows: "dict[RecordName, int]") -> None:
+    from tailwatch.cli.incidents import print_events, print_incident
+    from tailwatch.cli.output import say
+    from tailwatch.cli.verdicts import print_verdict
+
+    say(f"Rows read: {', '.join(f'{count:,} {record}' for record, count in rows.items() if count) or 'none'}\n")
+    for incident in analysis.incidents:
+        print_incident(incident)
+    if not analysis.incidents:
+        has_jobs = rows["collectives"] or rows["timings"]
+        say("No job was slowed.\n" if has_jobs else "Without collectives or step times, no slowdown can be seen.\n")
+    for regression in analysis.regressions:
+        print_verdict(regression)
+        say()
+    if analysis.events:
+        print_events(analysis.events)

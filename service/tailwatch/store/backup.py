@@ -1,0 +1,40 @@
+"""A consistent copy of a store that is in use. The copy is itself a store, so restoring is serving from it."""
+
+import shutil
+from pathlib import Path
+
+import duckdb
+
+from tailwatch.errors import OverloadedError
+from tailwatch.store.database import FILE_NAME, STORAGE_VERSION, quoted
+from tailwatch.store.store import Store
+
+
+def back_up(store: Store, target: Path) -> None:
+    """`target` is an empty folder. Ingestion goes on meanwhile."""
+    alias = quoted(f"backup_{target.name}")
+    path = str(target / FILE_NAME).replace("'", "''")
+    with store.database.writing() as session:
+        store.sources.save(session)
+    with store.database.cursor() as cursor:
+        ((own,),) = cursor.execute("SELECT current_database()").fetchall()
+        try:
+            cursor.execute(f"ATTACH '{path}' AS {alias} (STORAGE_VERSION '{STORAGE_VERSION}')")
+            # One statement, hence one snapshot.
+            cursor.execute(f"COPY FROM DATABASE {quoted(own)} TO {alias}")
+            sealed = cursor.execute(f"SELECT path FROM {alias}.segments").fetchall()
+        except duckdb.IOException as error:
+            raise OverloadedError(f"the backup cannot be written: {error}") from error
+        finally:
+            cursor.execute(f"DETACH DATABASE IF EXISTS {alias}")
+    for (name,) in sealed:
+        _link_or_copy(store.folder / name, target / name)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """A sealed file never changes, so a second name for it is as good as a copy."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)

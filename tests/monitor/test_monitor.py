@@ -1,0 +1,93 @@
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+from tailwatch.monitor import rollups
+from tailwatch.monitor.monitor import Monitor, Stage
+from tailwatch_pipelines.executor import LocalExecutor
+from tailwatch_pipelines.history import Span
+from tests.support.rows import at, collectives, ordered, ports
+from tests.support.service import SetClock, open_service, store_records
+
+
+def monitor_of(service, update):
+    stages = [Stage("probe", update, share=1000)]
+    return Monitor(service.store, service.history, service.settings, LocalExecutor(), service.health, stages)
+
+
+def port_rollups(service):
+    return ordered(service.store.summaries.read(rollups.PORT_ROLLUPS, rollups.PORT_ROLLUPS_SCHEMA))
+
+
+def test_an_analysis_is_told_only_the_minutes_that_changed_also_across_a_restart(tmp_path):
+    told = []
+    with open_service(tmp_path) as service:
+        store_records(service, {"ports": ports(range(0, 600, 10))})
+        monitor_of(service, lambda tick: told.append(tick.changed)).catch_up()
+        store_records(service, {"ports": ports([125])})
+    with open_service(tmp_path) as service:
+        monitor = monitor_of(service, lambda tick: told.append(tick.changed))
+        monitor.catch_up()
+        monitor.catch_up()
+    assert told == [{"ports": [Span(at(0), at(600))]}, {"ports": [Span(at(120), at(180))]}]
+
+
+def test_rows_from_the_future_are_analysed_when_the_clock_reaches_them(tmp_path):
+    clock, told = SetClock(at(0)), []
+    with open_service(tmp_path, clock) as service:
+        monitor = monitor_of(service, lambda tick: told.append(tick.changed["ports"][-1]))
+        store_records(service, {"ports": ports([0, 600])})
+        monitor.catch_up()
+        clock.advance(minutes=10)
+        monitor.catch_up()
+    assert told == [Span(at(0), at(60)), Span(at(600), at(660))]
+
+
+def test_a_failed_analysis_shows_in_readyz_and_gets_the_same_changes_again(service, client):
+    told = []
+
+    def fails_once(tick):
+        told.append(tick.changed)
+        if len(told) == 1:
+            raise RuntimeError("no luck")
+
+    monitor = monitor_of(service, fails_once)
+    store_records(service, {"ports": ports([0])})
+    monitor.tick()
+    assert client.get("/readyz").json() == {"ready": False, "failing": ["analysis probe"]}
+    monitor.tick()
+    assert client.get("/readyz").status_code == 200
+    assert told[0] == told[1]
+
+
+def test_rollups_do_not_depend_on_the_order_of_arrival(tmp_path):
+    seconds = list(range(0, 600, 20))
+    found = []
+    for name, batches in (("whole", [seconds]), ("late", [seconds[20:], seconds[:10], seconds[10:20]])):
+        with open_service(tmp_path / name) as service:
+            for batch in batches:
+                store_records(service, {"ports": ports(batch), "collectives": collectives(batch)})
+                service.monitor.catch_up(only=["rollups"])
+            histograms = service.store.summaries.read(
+                rollups.COLLECTIVE_HISTOGRAMS, rollups.COLLECTIVE_HISTOGRAMS_SCHEMA
+            )
+            found.append((port_rollups(service), ordered(histograms)))
+    for whole, late in zip(*found, strict=True):
+        assert_frame_equal(whole, late)
+    assert found[0][0]["tx_bytes"].sum() == 580_000
+    assert found[0][1]["count"].sum() == 30
+
+
+def test_a_late_sample_in_a_folded_hour_is_counted_once(tmp_path):
+    clock = SetClock()
+    with open_service(tmp_path, clock) as service:
+        store_records(service, {"ports": ports(range(0, 3000, 30))})
+        service.monitor.catch_up(only=["rollups"])
+        clock.advance(hours=7)
+        service.housekeeping.run()
+        assert port_rollups(service).select("minutes", "seconds", "tx_bytes", "drops").rows() == [
+            (60, 2970, 2_970_000, None)
+        ]
+        store_records(service, {"ports": ports([3000])})
+        service.monitor.catch_up(only=["rollups"])
+        assert port_rollups(service).select(pl.col("tx_bytes").sum()).item() == pytest.approx(3_000_000)

@@ -1,0 +1,42 @@
+import pytest
+
+from tailwatch.config import load_settings
+from tailwatch_pipelines.errors import InputError
+
+
+def test_flags_overrule_the_environment_which_overrules_the_file(tmp_path, monkeypatch):
+    config = tmp_path / "tailwatch.toml"
+    config.write_text("port = 1\nhost = '::1'\n[store]\nraw_days = 3\nmemory_mb = 100\n")
+    monkeypatch.setenv("TAILWATCH_PORT", "2")
+    monkeypatch.setenv("TAILWATCH_STORE__RAW_DAYS", "4")
+    settings = load_settings(config, port=3, host=None)
+    assert (settings.port, settings.host, settings.store.raw_days, settings.store.memory_mb) == (3, "::1", 4, 100)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    config = tmp_path / "tailwatch.toml"
+    config.write_text("[store]\r\nraw_days = 3\r\n", encoding=encoding, newline="")
+    assert load_settings(config).store.raw_days == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[store]\nraw_day = 3", "store.raw_day is not a setting; did you mean store.raw_days?"),
+        ("raw_days = 3", "did you mean store.raw_days?"),
+        ("[store]\nraw_days = -1", "store.raw_days: Input should be greater than 0"),
+        ("kafka = 'broker:9092'", "kafka: Input should be a valid dictionary"),
+        ("token_file = 'absent'", "token_file: Path does not point to a file"),
+        ("token = ' '", "token is empty"),
+        ("port: 1", "line 1"),
+        ("tokn = 'the-secret'", "did you mean token?"),
+    ],
+)
+def test_a_mistake_names_its_key_and_the_fix_but_no_value(tmp_path, text, message):
+    config = tmp_path / "tailwatch.toml"
+    config.write_text(text)
+    with pytest.raises(InputError) as raised:
+        load_settings(config, kafka={"servers": None})
+    assert message in str(raised.value)
+    assert "the-secret" not in str(raised.value)
