@@ -1,7 +1,7 @@
 """From a frame of text or typed cells to a record's valid rows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -23,6 +23,15 @@ _NEVER_NEGATIVE = (
 )  # fmt: skip
 # Labels that a spreadsheet or pandas takes for numbers, and so saves as "3.0", "NaN" or "N/A".
 _NUMERIC_LABELS = ("queue", "rail", "plane")
+# These columns are open-ended, but the words that analyses look for count in any letter case.
+_KEYWORDS = {
+    "kind": ("firmware", "nccl", "driver", "routing", "config"),
+    "name": ("step", "request", "checkpoint"),
+    "key": ("firmware", "driver", "nccl", "mtu", "gpu", "pfc_priorities", "ecn_kmin", "ecn_kmax", "ecn_pmax"),
+    "origin": ("seen", "planned"),
+}
+# A spreadsheet's count of days, from 1995 to 2063. As seconds, these are the first day of 1970.
+_SPREADSHEET_DAYS = (35_000, 60_000)
 _EXPECTED: Mapping[pl.DataType, str] = {
     COUNTER: "a whole number from 0 to 2^64-1",
     INTEGER: "a whole number",
@@ -71,7 +80,7 @@ def parse_dicts(record: Record, rows: Sequence[Mapping[str, object]], context: C
     columns = {name: [None if (cell := row.get(name)) is None else str(cell) for row in rows] for name in names}
     frame = pl.DataFrame(columns, schema=dict.fromkeys(names, TEXT))
     read = context.read.model_copy(update={"decimal": "point"})
-    return parse_rows(record, frame, Context(**{**vars(context), "read": read}))
+    return parse_rows(record, frame, replace(context, read=read))
 
 
 def _flat(column: pl.Series) -> pl.Series:
@@ -94,18 +103,27 @@ def _typed(record: Record, cells: pl.DataFrame, context: Context) -> tuple[pl.Da
         texts = texts.with_columns(operations(texts["op"]))
     times = [parse_times(cells[name], context.read) for name, dtype in types.items() if dtype == TIME]
     for time in times:
+        _refuse_spreadsheet_days(time, cells[time.name])
         if time.null_count() > cells[time.name].null_count():
             blank = cells[time.name].cast(TEXT).str.strip_chars().str.to_lowercase().is_in(MISSING_WORDS)
             faults.insert(0, _Fault(time.name, time.is_null() & ~blank, lambda cell: _why_no_time(cell, context)))
     return pl.DataFrame([*times, *texts, *numbers]), faults
 
 
+def _refuse_spreadsheet_days(times: pl.Series, cells: pl.Series) -> None:
+    seconds = times.dt.epoch("s").drop_nulls()
+    if len(seconds) and seconds.is_between(*_SPREADSHEET_DAYS).all():
+        message = "is ambiguous: it may be a spreadsheet's count of days; format the column as a date and save it again"
+        raise AmbiguousError(str(cells.filter(times.is_not_null())[0]), message)
+
+
 def _text(name: str) -> pl.Expr:
     text = pl.col(name).cast(TEXT).str.strip_chars()
     if name in _NUMERIC_LABELS:
         return pl.when(~text.str.to_lowercase().is_in(MISSING_WORDS)).then(text.str.strip_suffix(".0"))
-    if name == "kind":
-        text = text.str.to_lowercase()
+    if name in _KEYWORDS:
+        word = text.str.to_lowercase()
+        text = pl.when(word.is_in(_KEYWORDS[name])).then(word).otherwise(text)
     return pl.when(text != "").then(text)
 
 

@@ -92,6 +92,6 @@ def _unzstd(packed: IO[bytes]) -> Iterator[bytes]:
         if block := frame.decompress(step):
             yield block
         if frame.eof:
-            frame, rest = None, frame.unused_data
+            rest, frame = frame.unused_data, None
     if frame:
         raise EOFError("the last frame does not end")

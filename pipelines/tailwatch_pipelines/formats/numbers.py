@@ -1,7 +1,5 @@
 """Numbers as people and spreadsheets write them: decimal commas, thousands marks, units, words for "missing"."""
 
-from collections.abc import Iterable
-
 import polars as pl
 
 from tailwatch_pipelines.formats.options import DecimalMark, how_to_set
@@ -20,7 +18,6 @@ _UNITS = {
     "c": "°?c",
 }
 _EXACT_IN_A_FLOAT = 2**53
-_EITHER_WAY = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 
 
 def _spelling(decimal: str, thousands: str) -> str:
@@ -47,7 +44,7 @@ def parse_numbers(
     }
     typed = [name for name in texts if cells.schema[name] != pl.String]
     if decimal == "auto":
-        decimal = _decimal_mark(text for name, text in texts.items() if name not in typed)
+        decimal = _decimal_mark({name: text for name, text in texts.items() if name not in typed}, types)
     reread = [_read(text, types[name], "point" if name in typed else decimal) for name, text in texts.items()]
     unreadable = [column.is_null() & texts[column.name].is_not_null() for column in reread]
     return read.with_columns(reread), pl.DataFrame([mask for mask in unreadable if mask.any()])
@@ -75,42 +72,47 @@ def _tidy(column: pl.Series) -> pl.Series:
     text = text.set(text.is_in(MISSING_WORDS).fill_null(False), None).str.replace("\N{MINUS SIGN}", "-", literal=True)
     if unit := _UNITS.get(column.name.rpartition("_")[2]):
         text = text.str.replace(rf"([0-9]) ?(?:{unit})$", "$1")
-    return text.str.replace(" %$", "%")
+    # Accounting formats write a negative number as (2.5) or 2.5-.
+    return text.str.replace(" %$", "%").str.replace(r"^\(([0-9.,]+)\)$|^([0-9.,]+)-$", "-${1}${2}")
 
 
-def _decimal_mark(texts: Iterable[pl.Series]) -> DecimalMark:
-    """The mark that most cells with only one reading use, or "auto" where none has."""
+def _decimal_mark(texts: dict[str, pl.Series], types: dict[str, pl.DataType]) -> DecimalMark:
+    """The mark that most of the cells with only one reading use."""
     points = commas = 0
-    for text in texts:
+    points_group = False
+    for text in texts.values():
         with_point, with_comma = text.str.contains(_WITH_POINT), text.str.contains(_WITH_COMMA)
         points += int((with_point & ~with_comma).sum())
         commas += int((with_comma & ~with_point).sum())
-    if points == commas == 0:
-        return "auto"
+        points_group |= (with_comma & ~with_point & text.str.contains(".", literal=True)).any()
+    for name, text in texts.items():
+        is_real = types[name].is_float()
+        if is_real and commas > points and not points_group:
+            # One stray "1,5" must not turn every 30.975 into thirty thousand.
+            _refuse_doubt(text, ".")
+        elif is_real and points == commas == 0:
+            _refuse_doubt(text, ",")
+        elif points == commas == 0 and not text.str.contains("^[0-9]{4}").any():
+            _refuse_doubt(text, ".")
     return "comma" if commas > points else "point"
+
+
+def _refuse_doubt(text: pl.Series, mark: str) -> None:
+    doubtful = text.filter(text.str.contains(rf"^[+-]?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}$"))
+    if len(doubtful):
+        fix = how_to_set("decimal", "point or comma")
+        raise AmbiguousError(doubtful[0], f"is ambiguous: the mark may set off decimals or thousands; {fix}")
 
 
 def _read(text: pl.Series, dtype: pl.DataType, decimal: DecimalMark) -> pl.Series:
     if dtype == pl.Boolean or text.name == "link_up":
         text = text.replace(_TRUTH_WORDS)
-    if decimal == "auto":
-        _refuse_doubt(text, dtype)
     cell = pl.col(text.name)
-    if decimal == "comma":
-        plain = pl.when(cell.str.contains(_WITH_COMMA)).then(
-            cell.str.replace_all(r"[.' \u2019]", "").str.replace(",", ".")
-        )
-    else:
-        plain = pl.when(cell.str.contains(_WITH_POINT)).then(cell.str.replace_all(r"[,' \u2019]", ""))
+    spelling, thousands = (_WITH_COMMA, ".") if decimal == "comma" else (_WITH_POINT, ",")
+    plain = pl.when(cell.str.contains(spelling)).then(
+        cell.str.replace_all(rf"[{thousands}' \u2019]", "").str.replace(",", ".")
+    )
     return text.to_frame().select(plain).select(_convert(cell, dtype).alias(text.name)).to_series()
-
-
-def _refuse_doubt(text: pl.Series, dtype: pl.DataType) -> None:
-    """A point is a decimal point and a whole number has no decimals, unless something says otherwise."""
-    doubtful = text.filter(text.str.contains(_EITHER_WAY) & text.str.contains("," if dtype.is_float() else r"\."))
-    if len(doubtful):
-        fix = how_to_set("decimal", "point or comma")
-        raise AmbiguousError(doubtful[0], f"is ambiguous: the mark may set off decimals or thousands; {fix}")
 
 
 def _convert(plain: pl.Expr, dtype: pl.DataType) -> pl.Expr:

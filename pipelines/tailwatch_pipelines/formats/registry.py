@@ -29,11 +29,10 @@ def detect(head: bytes) -> Format | None:
     """The format of uncompressed bytes in any encoding, from their start."""
     if binary := next((format for format in FORMATS if format.binary and format.detect(head[:HEAD_BYTES])), None):
         return binary
-    text = plain_text(head[:HEAD_BYTES])
-    if found := next((format for format in FORMATS if not format.binary and format.detect(text)), None):
-        return found
-    text = plain_text(head[:SEARCH_BYTES])
-    return next((format for format in jobs.LOG_FORMATS if format.detect(text)), None)
+    long = plain_text(head[:SEARCH_BYTES])
+    short = long[:HEAD_BYTES]
+    texts = (format for format in FORMATS if not format.binary)
+    return next((format for format in texts if format.detect(long if format in jobs.LOG_FORMATS else short)), None)
 
 
 def decode(data: bytes, context: Context, format: str | Format | None = None) -> Decoded:
@@ -43,7 +42,7 @@ def decode(data: bytes, context: Context, format: str | Format | None = None) ->
     chosen = chosen or detect(data)
     if not (chosen and chosen.binary):
         data = plain_text(data, context.read.encoding)
-        _check_limits(data, context)
+        _check_limits(data, context, chosen)
     if not data or data.isspace():
         raise NoTelemetryError(f"{context.source}: is empty")
     if chosen is None:
@@ -68,11 +67,11 @@ def without_secrets(data: bytes, limits: Limits) -> bytes:
     return without_environment(text) if b'"env"' in text else data
 
 
-def _check_limits(data: bytes, context: Context) -> None:
+def _check_limits(data: bytes, context: Context, format: Format | None) -> None:
     one_json_document = is_json(data) and data.find(b"\n", 0, len(data) - 1) < 0
     if not one_json_document:
         check_line_length(data, context.source, context.limits, context.line_offset)
-    if b"[" in data or is_json(data) or b"\n{" in data:
+    if format not in jobs.LOG_FORMATS and (is_json(data) or b"\n{" in data or b"\n[" in data):
         check_nesting(data, context.source, context.limits, context.line_offset)
 
 

@@ -4,8 +4,10 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tailwatch_pipelines.errors import LimitError
 from tailwatch_pipelines.formats.base import Limits
@@ -18,11 +20,10 @@ _BOMS = (
 )
 _TERMINAL_CODE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 _JSON_START = re.compile(rb"\s*[\[{]")
-_JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _OPENERS_AS_ONE = bytes.maketrans(b"{", b"[")
 _ALL_BUT_OPENERS = bytes(set(range(256)) - set(b"[{\n"))
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_BRACKETS_AS_ONE = bytes.maketrans(b"{}", b"[]")
+_ALL_BUT_SKELETON = bytes(set(range(256)) - set(b'[{]}"\n'))
 _STEP_BYTES = 2**20
 
 
@@ -89,21 +90,29 @@ def check_line_length(data: bytes, source: str, limits: Limits, line_offset: int
 
 
 def check_nesting(data: bytes, source: str, limits: Limits, line_offset: int = 0) -> None:
-    """Refuse a line of JSON that nests too deeply, before a native parser runs out of stack on it."""
-    openers = data.translate(_OPENERS_AS_ONE, _ALL_BUT_OPENERS)
-    if b"[" * (limits.max_nesting + 1) not in openers:
+    """Refuse a line of JSON that nests too deeply, before a native parser runs out of stack on it.
+
+    Each line counts afresh, so that lines which were cut short do not add up. Parsers that take documents of several
+    lines guard themselves.
+    """
+    if b"[" * (limits.max_nesting + 1) not in data.translate(_OPENERS_AS_ONE, _ALL_BUT_OPENERS):
         return
-    for number, line in enumerate(data.split(b"\n"), 1 + line_offset):
-        if is_json(line) and _nests_deeper(line, limits.max_nesting):
-            raise LimitError(f"{source}, line {number}: nested deeper than the limit of {limits.max_nesting} levels")
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    skeleton = data.translate(_BRACKETS_AS_ONE, _ALL_BUT_SKELETON).replace(b'""', b"")
+    quotes = depth = 0
+    for at in range(0, len(skeleton), _STEP_BYTES):
+        marks = np.frombuffer(skeleton[at : at + _STEP_BYTES], np.uint8)
+        line_start = np.maximum.accumulate(np.where(marks == ord("\n"), np.arange(1, len(marks) + 1), 0))
+        quotes_so_far = _sum_along_line(marks == ord('"'), line_start, quotes)
+        steps = ((marks == ord("[")).astype(np.int8) - (marks == ord("]"))) * (quotes_so_far % 2 == 0)
+        depths = _sum_along_line(steps, line_start, depth)
+        if depths.max() > limits.max_nesting:
+            line = skeleton.count(b"\n", 0, at + int(depths.argmax())) + 1 + line_offset
+            raise LimitError(f"{source}, line {line}: nested deeper than the limit of {limits.max_nesting} levels")
+        quotes, depth = int(quotes_so_far[-1]), int(depths[-1])
 
 
-def _nests_deeper(line: bytes, limit: int) -> bool:
-    steps = np.frombuffer(_JSON_STRING.sub(b"", line).translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS), np.int8)
-    depth = 0
-    for at in range(0, len(steps), _STEP_BYTES):
-        depths = depth + steps[at : at + _STEP_BYTES].cumsum(dtype=np.int32)
-        if depths.max() > limit:
-            return True
-        depth = int(depths[-1])
-    return False
+def _sum_along_line(values: NDArray[Any], line_start: NDArray[np.intp], carried: int) -> NDArray[np.int64]:
+    sums = np.concatenate(([-carried], values.cumsum(dtype=np.int64)))
+    return np.asarray(sums[1:] - sums[line_start], np.int64)

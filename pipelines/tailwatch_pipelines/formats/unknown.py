@@ -1,5 +1,7 @@
 """What to tell someone whose input is of no known format."""
 
+import re
+
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import NoTelemetryError
 from tailwatch_pipelines.formats.native.columns import lacking_columns
@@ -24,8 +26,10 @@ def why_unknown(head: bytes, source: str) -> InputError:
     if b"\0" in head:
         return NoTelemetryError(f"{source}: is binary, and neither Parquet nor Arrow")
     if is_json(head):
-        if reason := lacking_columns(first_keys(head)):
-            return NoTelemetryError(f"{source}: {reason}")
+        if lacking := lacking_columns(first_keys(head)):
+            return NoTelemetryError(f"{source}: {lacking}")
+    elif re.match(rb"\d{4}/\d\d/\d\d [\d:.]+, ", head):
+        return InputError(f"{source}: looks like nvidia-smi's CSV without its header; leave out `noheader`")
     elif header := find_header(head, lambda names: lacking_columns(names) is not None):
         return InputError(f"{source}, line {header.line}: {lacking_columns(header.names)}")
     what = "JSON" if is_json(head) else "text"

@@ -1,4 +1,4 @@
-"""A cabling plan as Graphviz, as Cumulus' Prescriptive Topology Manager reads it: `"leaf1":"swp1" -- "spine1":"swp1"`."""
+"""A cabling plan as Graphviz, as the Prescriptive Topology Manager reads it: `"leaf1":"swp1" -- "spine1":"swp1"`."""
 
 import itertools
 import re

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -35,7 +36,7 @@ def _decode(data: bytes, context: Context) -> Decoded:
     notes = Decoded(understood={"JobID, NodeList, Start, End": f"placements (times in {context.read.timezone})"})
     if _HEADERLESS_ROW.match(data):
         data = _missing_header(data, context, notes).encode() + b"\n" + data
-        context = Context(**{**vars(context), "line_offset": context.line_offset - 1})
+        context = replace(context, line_offset=context.line_offset - 1)
     # sacct quotes nothing, so a quote in a job's name is just a character.
     table = read_table(data.replace(b'"', b"'") if b"|" in data[:4_096] else data, context, _is_header)
     names = table.header.names

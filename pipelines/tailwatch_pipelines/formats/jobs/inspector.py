@@ -115,7 +115,7 @@ def _conformed(value: Any, dtype: Any, name: str) -> Any:
     if dtype == TEXT and isinstance(value, int):
         return str(value)
     try:
-        cell = msgspec.convert(value, _PYTHON_TYPES[dtype], strict=False)
+        cell: object = msgspec.convert(value, _PYTHON_TYPES[dtype], strict=False)
         if isinstance(cell, int) and abs(cell) >= 2**63:
             raise ValueError(cell)
     except (KeyError, ValueError):

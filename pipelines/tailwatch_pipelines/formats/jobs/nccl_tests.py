@@ -166,6 +166,10 @@ class _Reader:
         self.decoded.reject(self.context, number, reason, f"{self.layout.line}\n{text}\n".encode())
 
 
+def _detect(head: bytes) -> bool:
+    return (b"nThread" in head or b"algbw" in head) and bool(_SIGNS.search(head))
+
+
 def _decode(data: bytes, context: Context) -> Decoded:
     reader = _Reader(context)
     for number, line in enumerate(data.decode().replace("\N{NO-BREAK SPACE}", " ").expandtabs().split("\n"), 1):
@@ -174,4 +178,4 @@ def _decode(data: bytes, context: Context) -> Decoded:
     return run_records(reader.runs, context, reader.decoded)
 
 
-FORMAT = Format("nccl-tests", "nccl-tests and rccl-tests text", lambda head: bool(_SIGNS.search(head)), _decode)
+FORMAT = Format("nccl-tests", "nccl-tests and rccl-tests text", _detect, _decode)

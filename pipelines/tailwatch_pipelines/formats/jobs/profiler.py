@@ -1,4 +1,4 @@
-"""PyTorch profiler (Kineto) traces: each NCCL kernel as a collective, and each step's compute, waiting and idle time."""
+"""PyTorch profiler (Kineto) traces: each NCCL kernel as a collective, and where each step's time went."""
 
 import math
 import re

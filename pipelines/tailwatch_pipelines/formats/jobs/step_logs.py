@@ -1,5 +1,6 @@
 """Step times from the training logs of Megatron-LM (and its DeepSpeed fork) and of torchtitan."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def _fill_in_ends(steps: list[_Step], context: Context) -> bool:
         steps[-1].end = context.now
     pairs = [
         (earlier, later, later.duration * min(max(0, later.number - earlier.number), _MAX_STEPS_A_LINE))
-        for earlier, later in zip(steps, steps[1:], strict=False)
+        for earlier, later in itertools.pairwise(steps)
     ]
     for earlier, later, gap in pairs:
         later.end = later.end or (earlier.end and earlier.end + gap)

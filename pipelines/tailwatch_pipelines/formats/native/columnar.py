@@ -1,10 +1,12 @@
 """The records as Parquet or Arrow. Both can be far larger inside than outside, so they are read batch by batch."""
 
 import io
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
 import polars as pl
+import zstandard
 
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format, Limits
@@ -12,6 +14,8 @@ from tailwatch_pipelines.formats.compression import check_size
 from tailwatch_pipelines.formats.native.columns import column_names, decode_frame
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+# How zstd and LZ4 frames begin. In Arrow, the eight bytes before one give its unpacked length.
+_COMPRESSED_FRAME = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18[\x40-\x7f][\x40\x50\x60\x70]")
 _BATCH_ROWS = 16_384
 
 
@@ -36,7 +40,7 @@ def batches(stream: IO[bytes], source: str, limits: Limits, size_bytes: int) -> 
 
     group: list[Any] = []
     for batch in _record_batches(stream, source, limits):
-        if group and sum(held.nbytes for held in group) + batch.nbytes > size_bytes:
+        if group and sum(_spelled_out_bytes(held) for held in (*group, batch)) > size_bytes:
             yield packed(group)
             group = []
         group.append(batch)
@@ -70,6 +74,8 @@ def _open(stream: IO[bytes], source: str, limits: Limits) -> Iterator[Any]:
     stream.seek(0)
     if head.startswith(_PARQUET):
         file = pq.ParquetFile(stream)
+        for group in range(file.num_row_groups):
+            check_size(file.metadata.row_group(group).total_byte_size, source, limits)
         # A long text that every row repeats stays one text.
         texts = [column.path for column in file.schema if column.physical_type == "BYTE_ARRAY"]
         yield from pq.ParquetFile(stream, read_dictionary=texts).iter_batches(_BATCH_ROWS, use_threads=False)
@@ -81,10 +87,45 @@ def _open(stream: IO[bytes], source: str, limits: Limits) -> Iterator[Any]:
         yield from pa.ipc.open_stream(stream)
 
 
+def _spelled_out_bytes(batch: Any) -> int:
+    """A batch's size once each dictionary's texts are repeated in its rows."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    size = int(max(batch.nbytes, batch.num_rows * max(1, batch.num_columns) * 8))
+    for column in batch.columns:
+        if pa.types.is_dictionary(column.type) and column.dictionary.type in (
+            pa.string(),
+            pa.large_string(),
+            pa.binary(),
+        ):
+            size += pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
+    return size
+
+
+def _unpacked_bytes(arrow: bytes) -> int:
+    """What Arrow's compressed buffers say they hold: its reader unpacks a batch whole, whatever the size."""
+    starts = (frame.start() for frame in _COMPRESSED_FRAME.finditer(arrow, 8) if frame.start() % 8 == 0)
+    claims = ((start, int.from_bytes(arrow[start - 8 : start], "little")) for start in starts)
+    return sum(length for start, length in claims if _is_a_frame(arrow[start : start + 18], length))
+
+
+def _is_a_frame(header: bytes, length: int) -> bool:
+    """A counter's bytes may happen to begin like a zstd frame."""
+    if header.startswith(b"\x04"):
+        return length < 2**40
+    try:
+        return zstandard.frame_content_size(header) == length or header[4] == 0
+    except zstandard.ZstdError:
+        return False
+
+
 def _decode(data: bytes, context: Context) -> Decoded:
+    if not data.startswith(_PARQUET):
+        check_size(_unpacked_bytes(data), context.source, context.limits)
     frames, size = [], 0
     for batch in _record_batches(io.BytesIO(data), context.source, context.limits):
-        size += max(batch.nbytes, batch.num_rows * batch.num_columns * 8)
+        size += _spelled_out_bytes(batch)
         check_size(size, context.source, context.limits)
         names = [name or f"column {at}" for at, name in enumerate(column_names(batch.schema.names), 1)]
         if twice := next((name for name in names if names.count(name) > 1), None):

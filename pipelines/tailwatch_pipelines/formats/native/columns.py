@@ -54,7 +54,9 @@ def recognise(names: Collection[str]) -> Record | None:
             fits = whole or (present >= {"start", "host"} and present <= set(record.schema))
         else:
             fits = present >= set(record.required) - _FROM_CONTEXT
-        if fits and (whole or not record.metrics or not present.isdisjoint(record.metrics)):
+        # Collectives that lack a column still have a time, a host and a GPU.
+        only_keys = whole and present.intersection(_NAMES.values()) <= {*record.schema, RECORD}
+        if fits and (only_keys or not record.metrics or not present.isdisjoint(record.metrics)):
             return record
     return None
 
@@ -125,6 +127,8 @@ def _decode_as(record: Record, frame: pl.DataFrame, context: Context, raw: Calla
     decoded = parse_rows(record, frame, context, raw)
     if timeless:
         decoded.warnings.append("there is no column time, so the rows are stamped when first read")
+    if record.metrics and not any(name in frame.columns for name in record.metrics):
+        decoded.warnings.append(f"none of the columns is a metric of {record.name}, such as {record.metrics[0]}")
     for name in unknown:
         decoded.skip(f"{name[:60]} is not a column of {record.name}", frame.height - frame[name].null_count())
     if any(name in frame.columns for name in record.schema):

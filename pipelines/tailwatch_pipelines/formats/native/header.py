@@ -44,6 +44,9 @@ def find_header(data: bytes, is_header: HeaderTest) -> Header | None:
     end = 0
     for number, line in enumerate(data[:HEAD_BYTES].split(b"\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES], 1):
         end += len(line) + 1
+        # Labels and JSON: most lines of the other formats, which must be turned away cheaply.
+        if b"=" in line or b"{" in line:
+            continue
         text = line.decode(errors="replace")
         for separator in _separators_of(text):
             try:
