@@ -1,0 +1,75 @@
+"""One verdict on two sets of records."""
+
+import polars as pl
+
+from tailwatch_pipelines.collectives import whole_collectives
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.histograms import SHORTEST_US
+from tailwatch_pipelines.records import INTEGER, RECORDS, Records
+from tailwatch_pipelines.regressions import differences
+from tailwatch_pipelines.regressions.combinations import judge_crossed_runs, new_values, with_conditions
+from tailwatch_pipelines.regressions.judge import Finding, judge
+from tailwatch_pipelines.regressions.matching import OBSERVATIONS, match
+from tailwatch_pipelines.regressions.results import Difference, Verdict
+from tailwatch_pipelines.regressions.samples import COLLECTIVE_COLUMNS, algorithm, timings_as_ranks
+from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+from tailwatch_pipelines.regressions.wording import conclude
+
+# Durations from files are exact, not binned.
+EXACT = 1e-9
+
+
+def compare(before: Records, after: Records, thresholds: RegressionThresholds | None = None) -> Verdict:
+    """Say whether `after` is slower than `before`. Both may hold benchmark runs, production collectives and timings.
+
+    Groups are matched by operation, size and group size, within a job where its name is on both sides and across
+    jobs otherwise. Raises InputError if neither side holds any duration.
+    """
+    thresholds = thresholds or RegressionThresholds()
+    sides = old, new = _complete(before), _complete(after)
+    if all(side["collectives"].is_empty() and side["timings"].is_empty() for side in sides):
+        raise InputError("neither side holds collectives or timings, so there are no durations to compare")
+    findings: list[Finding] = []
+    old_runs, new_runs = (side["collectives"].filter(pl.col("run").is_not_null()) for side in sides)
+    if old_runs.height or new_runs.height:
+        findings.append(judge_crossed_runs(old_runs, new_runs, old["settings"], new["settings"], thresholds))
+    earlier, later = (_observations(side, thresholds) for side in sides)
+    if earlier.height or later.height:
+        finding = judge(match(earlier, later, EXACT, any_job=True), thresholds)
+        findings.append(with_conditions(finding, _job_hosts(new), new["settings"]))
+    return conclude(findings, _differences(old, new), changed=new_values(old["settings"], new["settings"]))
+
+
+def _complete(records: Records) -> Records:
+    return {name: record.conform(records.get(name, record.empty())).unique() for name, record in RECORDS.items()}
+
+
+def _observations(side: Records, thresholds: RegressionThresholds) -> pl.DataFrame:
+    collectives = side["collectives"].filter(pl.col("run").is_null()).select(COLLECTIVE_COLUMNS)
+    timings = side["timings"].filter(~pl.col("name").is_in(thresholds.ignored_timings))
+    ranks = pl.concat([collectives, timings_as_ranks(timings).with_columns(rank=timings["rank"])])
+    # A job that was started again counts from the same numbers, and those are other collectives.
+    repeat = pl.col("time").rank("dense").over("job", "comm", "op", "seq", "rank", "host")
+    whole = whole_collectives(ranks.with_columns(run=repeat))
+    # A log without times has its rows stamped alike, and then their numbers give the order.
+    moments = whole.with_columns(pl.col("seq").fill_null(0)).sort("time", "seq")
+    return moments.with_columns(
+        slot=pl.struct("time", "seq").rle_id().cast(INTEGER),
+        log_us=pl.col("mean_us").clip(SHORTEST_US).log(),
+        count=pl.lit(1, INTEGER),
+    ).select(*OBSERVATIONS)
+
+
+def _job_hosts(side: Records) -> pl.DataFrame:
+    placed = side["collectives"], side["timings"], side["placements"]
+    return pl.concat(rows.select("job", "host") for rows in placed).drop_nulls().unique()
+
+
+def _differences(before: Records, after: Records) -> list[Difference]:
+    sides = before, after
+    return [
+        *differences.setting_differences(before["settings"], after["settings"]),
+        *differences.algorithm_differences(*(side["collectives"].with_columns(algorithm()) for side in sides)),
+        *differences.placement_differences(*(_job_hosts(side)["host"].to_list() for side in sides)),
+        *differences.rate_differences(*(differences.counter_rates(side["ports"]) for side in sides)),
+    ]

@@ -1,0 +1,108 @@
+"""How one group's two sides differ: ratios of percentiles, and tests on blocks of time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from scipy.special import stdtr
+
+from tailwatch_pipelines.regressions.results import Percentile
+from tailwatch_pipelines.regressions.sides import Estimate, Floats, Mean, Side, block_mean, blocks_of, stacked
+
+Score = Literal["middle", "above_p95", "above_p99", "stalled"]
+
+SHARES: Mapping[Percentile, float] = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+# With fewer samples on a side, a percentile is not given.
+SAMPLES_NEEDED: Mapping[Percentile, int] = {"p50": 1, "p95": 20, "p99": 50}
+# The percentiles for which each test is evidence.
+SPEAKS_FOR: Mapping[Score, tuple[Percentile, ...]] = {
+    "middle": ("p50", "p95"),
+    "above_p95": ("p95", "p99"),
+    "above_p99": ("p99",),
+    "stalled": ("p95", "p99"),
+}
+MIN_BLOCKS = 4
+# A sample has stalled when it lies this far above p90. Rare stalls stand out there; at p95 they drown.
+STALL = math.log(1.25)
+
+
+@dataclass(frozen=True)
+class Test:
+    t: float
+    degrees: int
+
+    def p_value(self, direction: int) -> float:
+        """One-sided: for slower if `direction` is 1, for faster if it is -1."""
+        return float(stdtr(self.degrees, -direction * self.t))
+
+
+def _test(before: Mean, after: Mean, least_variance: float) -> Test:
+    """Welch's test, except that the shorter side is taken to be no steadier than the longer one."""
+    longer = max(before, after, key=lambda side: side.count)
+    per_sample = max(longer.variance * longer.count, least_variance)
+    variance = max(before.variance + after.variance, per_sample * (1 / before.count + 1 / after.count), 1e-12)
+    fewest = min(before.blocks, after.blocks) - 1
+    welch = variance**2 / max(before.variance**2 / (before.blocks - 1) + after.variance**2 / (after.blocks - 1), 1e-30)
+    degrees = int(min(max(welch, fewest), before.blocks + after.blocks - 2))
+    return Test((after.value - before.value) / math.sqrt(variance), degrees)
+
+
+def _variance_if_independent(counts: Floats, scores: Floats) -> float:
+    return float(np.average((scores - np.average(scores, weights=counts)) ** 2, weights=counts))
+
+
+@dataclass(frozen=True)
+class Contrast:
+    before: Side
+    after: Side
+
+    @property
+    def fewest_samples(self) -> int:
+        return min(self.before.count, self.after.count)
+
+    def testable(self, min_samples: int) -> bool:
+        return self.fewest_samples >= min_samples and min(self.before.block_count, self.after.block_count) >= MIN_BLOCKS
+
+    @cached_property
+    def ratios(self) -> dict[Percentile, Estimate]:
+        return {
+            name: self.after.estimate(share).minus(self.before.estimate(share))
+            for name, share in SHARES.items()
+            if self.fewest_samples >= SAMPLES_NEEDED[name]
+        }
+
+    @cached_property
+    def scores(self) -> dict[Score, tuple[Floats, Floats]]:
+        """Each row's score on either side. All are bounded, so no single slow sample can decide a test."""
+        sides = before, after = self.before, self.after
+        both = stacked(before, after)
+        low, high = min(side.quantile(0.1) for side in sides), max(side.quantile(0.9) for side in sides)
+        thresholds: dict[Score, float] = {
+            "above_p95": both.quantile(0.95),
+            "above_p99": both.quantile(0.99),
+            "stalled": min(side.quantile(0.9) for side in sides) + STALL,
+        }
+        middle = np.clip(before.logs, low, high), np.clip(after.logs, low, high)
+        tails = {name: (before.above(level), after.above(level)) for name, level in thresholds.items()}
+        return {"middle": middle, **tails}
+
+    @cached_property
+    def tests(self) -> dict[Score, Test]:
+        return {name: joint_test([self], name) for name in SPEAKS_FOR}
+
+
+def joint_test(contrasts: Sequence[Contrast], score: Score) -> Test:
+    """Test one score over several groups at once. They share blocks, so what they have in common counts once."""
+    centres = [np.average(one.scores[score][0], weights=one.before.counts) for one in contrasts]
+    means, counts, scores = [], [], []
+    for index, sides in enumerate(([one.before for one in contrasts], [one.after for one in contrasts])):
+        counts.append(np.concatenate([side.counts for side in sides]))
+        scores.append(np.concatenate([one.scores[score][index] - c for one, c in zip(contrasts, centres, strict=True)]))
+        blocks = sides[0].blocks if len(sides) == 1 else blocks_of(np.concatenate([side.slots for side in sides]))
+        means.append(block_mean(blocks, counts[-1], scores[-1]))
+    # A side without one rare event has no spread between its blocks, and is not therefore certain.
+    least = 0.0 if score == "middle" else _variance_if_independent(np.concatenate(counts), np.concatenate(scores))
+    return _test(means[0], means[1], least)

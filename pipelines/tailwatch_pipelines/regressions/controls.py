@@ -1,0 +1,94 @@
+"""What the untouched part of the fleet did over the same hours, and what that leaves for a change to explain."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailwatch_pipelines.regressions.contrast import Contrast
+from tailwatch_pipelines.regressions.matching import Pair
+from tailwatch_pipelines.regressions.results import Control, Percentile
+from tailwatch_pipelines.regressions.sides import Estimate
+
+# The busiest this many stand for all, which bounds the work for each changed group.
+MAX_CONTROLS = 8
+# A fleet-wide shift hits jobs unevenly. These are the margins left for that, as multiples of the controls' own shift.
+UNEVEN_IF_ALIKE = 0.5
+UNEVEN_IF_UNLIKE = 2.0
+# To accuse, the 95% interval is widened by this much, to about 99.5%: a fleet-wide shift gives every group a try.
+ACCUSING_WIDTH = 1.4
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    jobs: list[str]
+    alike: bool
+    shifts: dict[Percentile, Estimate]
+    # How far the controls that moved most did move.
+    largest: dict[Percentile, float]
+    adjusted: dict[Percentile, Estimate]
+
+    def leaves(self, percentile: Percentile, direction: int, min_effect: float) -> bool:
+        """Whether a move of the changed group is clearly more than the controls can account for."""
+        if percentile not in self.adjusted:
+            return True
+        own = self.adjusted[percentile] if direction > 0 else -self.adjusted[percentile]
+        if self.alike:
+            uneven = UNEVEN_IF_ALIKE * abs(self.shifts[percentile].value)
+        else:
+            uneven = UNEVEN_IF_UNLIKE * self.largest[percentile]
+        return own.value >= min_effect and own.value > math.hypot(ACCUSING_WIDTH * own.below, uneven)
+
+    def result(self) -> Control:
+        return Control(
+            jobs=self.jobs,
+            alike=self.alike,
+            ratios={name: as_ratio(shift.value) for name, shift in self.shifts.items()},
+            adjusted_ratios={name: as_ratio(own.value) for name, own in self.adjusted.items()},
+            adjusted_intervals={name: (as_ratio(own.low), as_ratio(own.high)) for name, own in self.adjusted.items()},
+        )
+
+
+def as_ratio(log: float) -> float:
+    return float(f"{math.exp(min(log, 50)):.4g}")
+
+
+def adjust(pair: Pair, controls: Sequence[Pair], min_samples: int) -> Adjustment | None:
+    """Set a group against the untouched groups most like it, cut to its own hours. None if there are none."""
+    same_shape = [other for other in controls if other.shape == pair.shape]
+    same_kind = [other for other in controls if (other.shape.size is None) == (pair.shape.size is None)]
+    for candidates in (same_shape, same_kind, controls):
+        busiest = sorted(candidates, key=lambda other: -other.contrast.fewest_samples)[:MAX_CONTROLS]
+        cut = [(other.job, _same_hours(other.contrast, pair.contrast)) for other in busiest]
+        usable = [(job, contrast) for job, contrast in cut if contrast.testable(min_samples)]
+        if usable:
+            return _adjustment(pair.contrast, usable, alike=candidates is same_shape)
+    return None
+
+
+def _same_hours(control: Contrast, changed: Contrast) -> Contrast:
+    before, after = (
+        side.within(int(like.slots.min()), int(like.slots.max()))
+        for side, like in ((control.before, changed.before), (control.after, changed.after))
+    )
+    # The uncut contrast has its ratios worked out already.
+    return (
+        control if before.count + after.count == control.before.count + control.after.count else Contrast(before, after)
+    )
+
+
+def _adjustment(own: Contrast, controls: Sequence[tuple[str, Contrast]], *, alike: bool) -> Adjustment:
+    shifts, largest = {}, {}
+    for name in own.ratios:
+        if found := [contrast.ratios[name] for _, contrast in controls if name in contrast.ratios]:
+            values = [ratio.value for ratio in found]
+            below, above = (
+                float(np.median(errors)) / math.sqrt(len(found))
+                for errors in ([ratio.below for ratio in found], [ratio.above for ratio in found])
+            )
+            shifts[name] = Estimate(float(np.median(values)), below, above)
+            # Only what is beyond a control's own noise counts as a move.
+            largest[name] = float(np.quantile([max(ratio.low, -ratio.high, 0.0) for ratio in found], 0.85))
+    adjusted = {name: own.ratios[name].minus(shift) for name, shift in shifts.items()}
+    return Adjustment(sorted({job for job, _ in controls}), alike, shifts, largest, adjusted)

@@ -1,0 +1,92 @@
+"""What else differs between two sides: algorithm, versions, placement, and what the fabric's counters did."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import polars as pl
+
+from tailwatch_pipelines.fabric.rates import counter_increases
+from tailwatch_pipelines.regressions.results import Difference
+from tailwatch_pipelines.regressions.wording import size_text
+
+RATE_NAMES = {
+    "pause_rx_frames": "pause frames received",
+    "pause_rx_us": "microseconds paused",
+    "ecn_marked": "ECN marks",
+    "retransmits": "retransmissions",
+    "drops": "drops",
+    "xmit_wait": "transmit waits",
+}
+# Busy fabrics mark and pause all day, at rates that wander. Only a larger ratio is worth a line.
+NOTABLE_RATE_RATIO = 1.5
+MAX_LISTED = 6
+
+
+def listed(names: Iterable[str]) -> str:
+    ordered = sorted(set(names))
+    more = f" and {len(ordered) - MAX_LISTED} more" if len(ordered) > MAX_LISTED else ""
+    return ", ".join(ordered[:MAX_LISTED]) + more
+
+
+def algorithm_differences(before: pl.DataFrame, after: pl.DataFrame) -> list[Difference]:
+    """From rows of `op`, `bytes`, `nranks` and `algo`: one line for each operation and switch of algorithm."""
+    key = ["op", "bytes", "nranks"]
+    old, new = (
+        side.select(*key, "algo").drop_nulls("algo").unique().group_by(key).agg(pl.col("algo").sort().str.join(", "))
+        for side in (before, after)
+    )
+    switches = (
+        old.join(new, on=key, nulls_equal=True)
+        .filter(pl.col("algo") != pl.col("algo_right"))
+        .group_by("op", "algo", "algo_right")
+        .agg(low=pl.col("bytes").min(), high=pl.col("bytes").max())
+        .sort("op", "low", "algo", "algo_right")
+    )
+    return [
+        Difference(
+            what=f"algorithm of {op} {' to '.join(dict.fromkeys(map(size_text, sizes)))}".strip(), before=was, after=now
+        )
+        for op, was, now, *sizes in switches.iter_rows()
+    ]
+
+
+def setting_differences(before: pl.DataFrame, after: pl.DataFrame) -> list[Difference]:
+    """From rows of `key` and `value`. A key that one side lacks counts only if that side reports any settings."""
+    if before.is_empty() or after.is_empty():
+        return []
+    old, new = (dict(side.group_by("key").agg(pl.col("value").unique()).iter_rows()) for side in (before, after))
+    return [
+        Difference(
+            what=key, before=listed(old.get(key, ["not reported"])), after=listed(new.get(key, ["not reported"]))
+        )
+        for key in sorted(old.keys() | new.keys())
+        if set(old.get(key, ())) != set(new.get(key, ()))
+    ]
+
+
+def placement_differences(before: Collection[str], after: Collection[str]) -> list[Difference]:
+    old, new = set(before), set(after)
+    if not old or not new or old == new:
+        return []
+    return [
+        Difference(
+            what=f"hosts ({len(old & new)} in common)",
+            before=listed(old - new) or "none",
+            after=listed(new - old) or "none",
+        )
+    ]
+
+
+def counter_rates(ports: pl.DataFrame) -> dict[str, float]:
+    """The mean rate a second of each of RATE_NAMES, over the ports and queues that report it."""
+    increases = counter_increases(ports, list(RATE_NAMES))
+    seconds = {name: float(increases[f"{name}_seconds"].sum()) for name in RATE_NAMES if name in increases.columns}
+    return {name: float(increases[name].sum()) / total for name, total in seconds.items() if total > 0}
+
+
+def rate_differences(before: Mapping[str, float], after: Mapping[str, float]) -> list[Difference]:
+    return [
+        Difference(what=f"{title} a port and second", before=f"{before[name]:,.4g}", after=f"{after[name]:,.4g}")
+        for name, title in RATE_NAMES.items()
+        if name in before and name in after
+        if max(before[name], after[name]) > NOTABLE_RATE_RATIO * min(before[name], after[name])
+    ]

@@ -1,0 +1,94 @@
+"""When a change passes: what must be ruled out, in how much of the work."""
+
+from collections.abc import Sequence
+
+from tailwatch_pipelines.regressions.results import PERCENTILES, Group, Interval, Outcome, Percentile, Verdict
+from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+
+# Fewer samples than this cannot bound a p99 from above, so a pass then only needs it not to be shown outside.
+SAMPLES_TO_BOUND_P99 = 1_000
+# Past this share of the later side's time in groups that the earlier side lacks, the workload is another one.
+MAX_UNCOMPARED_SHARE = 0.5
+
+
+def _own_intervals(group: Group, *, unlike_too: bool = False) -> dict[Percentile, Interval]:
+    """Less what untouched groups of the same shape did."""
+    plain = {name: interval for name in PERCENTILES if (interval := group.interval(name))}
+    return plain | group.control.adjusted_intervals if group.control and (group.control.alike or unlike_too) else plain
+
+
+def is_inside(group: Group, thresholds: RegressionThresholds) -> bool:
+    """Whether a group of production samples is shown to be inside the envelope."""
+    samples, intervals = min(group.n_before, group.n_after), _own_intervals(group)
+    return (
+        samples >= thresholds.min_samples_to_pass
+        and bool(intervals)
+        and all(
+            (low if name == "p99" and samples < SAMPLES_TO_BOUND_P99 else high) <= thresholds.envelope.limit(name)
+            for name, (low, high) in intervals.items()
+        )
+    )
+
+
+def overall(
+    groups: Sequence[Group], uncompared_share: float, thresholds: RegressionThresholds
+) -> tuple[Outcome, list[str]]:
+    """The verdict on changed groups of production samples, and the reason if it is inconclusive."""
+    verdicts = {group.verdict for group in groups}
+    undecided = [group for group in groups if group.verdict == "inconclusive"]
+    if "regression" in verdicts:
+        return "regression", []
+    if not groups:
+        return "inconclusive", ["No operation, size and group size has data on both sides."]
+    if any(_looks_slower(group, thresholds) for group in undecided):
+        return "inconclusive", ["Some groups look slower, but the data does not prove that the change did it."]
+    share = _time_spent(undecided) / _time_spent(groups)
+    if share > 1 - thresholds.min_share_to_pass + 1e-9:
+        return "inconclusive", [f"There is too little data to rule out a slowdown in {share:.0%} of the time spent."]
+    if uncompared_share > MAX_UNCOMPARED_SHARE:
+        return "inconclusive", ["Most of the later side's time is spent in groups that the earlier side lacks."]
+    return "improvement" if "improvement" in verdicts else "no_change", []
+
+
+def _time_spent(groups: Sequence[Group]) -> float:
+    return sum(group.n_after * group.after_us["p50"] for group in groups)
+
+
+def _looks_slower(group: Group, thresholds: RegressionThresholds) -> bool:
+    both = _own_intervals(group), _own_intervals(group, unlike_too=True)
+    return any(low > thresholds.min_effect(name) for intervals in both for name, (low, _) in intervals.items())
+
+
+def accept(verdict: Verdict, thresholds: RegressionThresholds) -> Outcome:
+    """A gate's answer. Unlike the verdict, it lets a real slowdown through if that is inside the envelope."""
+    changed = [group for group in verdict.groups if group.role == "changed"]
+    if any(_is_outside(group, thresholds) for group in changed):
+        return "regression"
+    if verdict.verdict == "inconclusive" and not all(confounder.separated for confounder in verdict.confounders):
+        return "inconclusive"
+    # Benchmark runs belong to no job, and have been held to their own noise already.
+    sampled = [group.model_copy(update={"verdict": _relabelled(group, thresholds)}) for group in changed if group.job]
+    if len(sampled) < len(changed) and verdict.verdict == "inconclusive":
+        return "inconclusive"
+    if changed and not sampled:
+        return "no_change" if verdict.verdict == "regression" else verdict.verdict
+    lenient = thresholds.model_copy(
+        update={"min_median_effect": thresholds.envelope.p50, "min_tail_effect": thresholds.envelope.p95}
+    )
+    outcome, _ = overall(sampled, verdict.uncompared_share, lenient)
+    # A proven slowdown is let through only where it is itself shown to be small enough.
+    proven = (group for group in changed if group.job and group.verdict == "regression")
+    return outcome if all(is_inside(group, thresholds) for group in proven) else "inconclusive"
+
+
+def _is_outside(group: Group, thresholds: RegressionThresholds) -> bool:
+    ratios = {name: group.ratio(name) or 1.0 for name in group.moved}
+    if group.control:
+        ratios |= {name: ratio for name, ratio in group.control.adjusted_ratios.items() if name in ratios}
+    return group.verdict == "regression" and any(r > thresholds.envelope.limit(name) for name, r in ratios.items())
+
+
+def _relabelled(group: Group, thresholds: RegressionThresholds) -> Outcome:
+    if group.verdict == "improvement":
+        return "improvement"
+    return "no_change" if is_inside(group, thresholds) else "inconclusive"

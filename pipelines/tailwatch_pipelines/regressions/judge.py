@@ -1,0 +1,156 @@
+"""From matched groups of production samples to a verdict on each, and on all."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.special import stdtrit
+
+from tailwatch_pipelines.regressions.contrast import SPEAKS_FOR, Contrast, joint_test
+from tailwatch_pipelines.regressions.controls import Adjustment, adjust, as_ratio
+from tailwatch_pipelines.regressions.envelope import is_inside, overall
+from tailwatch_pipelines.regressions.matching import Matched, Pair
+from tailwatch_pipelines.regressions.results import Group, Outcome, Percentile
+from tailwatch_pipelines.regressions.sides import Side
+from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+
+SLOWER, FASTER = 1, -1
+# Once something is known to have moved, this share of the groups named may be wrong (Benjamini and Hochberg).
+FALSE_DISCOVERY_RATE = 0.05
+DRAWN_PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99)
+# Standard errors beyond the critical value at which a test succeeds four times in five.
+POWER_MARGIN = 0.84
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one kind of evidence says, before it is put into words."""
+
+    outcome: Outcome
+    groups: list[Group]
+    notes: list[str] = field(default_factory=list)
+    replicated: bool = True
+    uncompared_share: float = 0.0
+    # Settings that the slowed groups share and the others lack.
+    conditions: dict[str, str] = field(default_factory=dict)
+
+
+def judge(
+    changed: Matched, thresholds: RegressionThresholds, *, controls: Sequence[Pair] = (), looks: int = 1
+) -> Finding:
+    """Judge the changed groups. `looks` is how many times the same question is put as data arrives."""
+    rate = thresholds.false_alarm_rate / looks
+    groups = _judge_groups(changed.pairs, controls, thresholds, rate)
+    untouched = [
+        group.model_copy(update={"role": "control"}) for group in _judge_groups(controls, (), thresholds, rate)
+    ]
+    outcome, notes = overall(groups, changed.unmatched_share, thresholds)
+    if any(group.verdict == "regression" for group in untouched):
+        notes.append("Untouched hosts slowed over the same hours. That shift is not put down to this change.")
+    elif any(group.control for group in groups):
+        notes.append("Each group is also set against untouched hosts over the same hours.")
+    if changed.unmatched:
+        notes.append(f"Groups that ran on one side only, and are not compared: {changed.unmatched}.")
+    return Finding(outcome, groups + untouched, notes, uncompared_share=round(changed.unmatched_share, 4))
+
+
+def _judge_groups(
+    pairs: Sequence[Pair], controls: Sequence[Pair], thresholds: RegressionThresholds, rate: float
+) -> list[Group]:
+    tested = {
+        index: pair.contrast for index, pair in enumerate(pairs) if pair.contrast.testable(thresholds.min_samples)
+    }
+    # Half of the rate goes to the groups one by one, and half to the tests of all together.
+    strict = rate / 2 / len(SPEAKS_FOR) / max(len(tested), 1)
+    levels = {way: _level(list(tested.values()), way, strict) for way in (SLOWER, FASTER)}
+    return [
+        _judge_group(pair, adjust(pair, controls, thresholds.min_samples), levels, strict, thresholds)
+        if index in tested
+        else _described(pair)
+        for index, pair in enumerate(pairs)
+    ]
+
+
+def _level(contrasts: Sequence[Contrast], direction: int, strict: float) -> float:
+    """The p-value at or below which a group has moved. Nothing has, unless some test passes the strict level."""
+    if not contrasts:
+        return 0.0
+    each = np.sort([test.p_value(direction) for one in contrasts for test in one.tests.values()])
+    if each[0] > strict and all(
+        joint_test(contrasts, score).p_value(direction) > strict * len(contrasts) for score in SPEAKS_FOR
+    ):
+        return 0.0
+    found = each[each <= FALSE_DISCOVERY_RATE * np.arange(1, len(each) + 1) / len(each)]
+    return float(found.max(initial=strict))
+
+
+def _moved(contrast: Contrast, direction: int, level: float, thresholds: RegressionThresholds) -> list[Percentile]:
+    proven = {
+        name
+        for score, test in contrast.tests.items()
+        if level > 0 and test.p_value(direction) <= level
+        for name in SPEAKS_FOR[score]
+    }
+    ratios = {name: ratio if direction == SLOWER else -ratio for name, ratio in contrast.ratios.items()}
+    return [
+        name
+        for name, ratio in ratios.items()
+        if name in proven and ratio.value >= math.log(thresholds.min_effect(name)) and ratio.low > 0
+    ]
+
+
+def _judge_group(
+    pair: Pair, control: Adjustment | None, levels: dict[int, float], strict: float, thresholds: RegressionThresholds
+) -> Group:
+    contrast = pair.contrast
+    slower, faster = (
+        [
+            name
+            for name in _moved(contrast, way, levels[way], thresholds)
+            if not control or control.leaves(name, way, math.log(thresholds.min_effect(name)))
+        ]
+        for way in (SLOWER, FASTER)
+    )
+    intervals = {f"{name}_interval": (as_ratio(r.low), as_ratio(r.high)) for name, r in contrast.ratios.items()}
+    measures = {"detectable": _detectable(contrast, strict, thresholds), "control": control and control.result()}
+    group = _described(pair).model_copy(update=intervals | measures)
+    inside = is_inside(group, thresholds)
+    if slower:
+        return group.model_copy(update={"verdict": "regression", "moved": slower})
+    if faster and (inside or ("p50" in faster and all(ratio.value <= 0 for ratio in contrast.ratios.values()))):
+        return group.model_copy(update={"verdict": "improvement", "moved": faster})
+    return group.model_copy(update={"verdict": "no_change" if inside else "inconclusive"})
+
+
+def _detectable(contrast: Contrast, strict: float, thresholds: RegressionThresholds) -> dict[Percentile, float]:
+    degrees = contrast.tests["middle"].degrees
+    errors = float((POWER_MARGIN - stdtrit(degrees, strict)) / stdtrit(degrees, 0.975))
+    return {
+        name: as_ratio(max(errors * ratio.below, math.log(thresholds.min_effect(name))))
+        for name, ratio in contrast.ratios.items()
+    }
+
+
+def _described(pair: Pair) -> Group:
+    contrast = pair.contrast
+    ratios = {name: as_ratio(ratio.value) for name, ratio in contrast.ratios.items()}
+    return Group(
+        job=pair.job,
+        job_before=pair.job_before if pair.job_before != pair.job else None,
+        op=pair.shape.op,
+        bytes=pair.bytes,
+        nranks=pair.shape.nranks,
+        verdict="inconclusive",
+        p50_ratio=ratios["p50"],
+        p95_ratio=ratios.get("p95"),
+        p99_ratio=ratios.get("p99"),
+        n_before=contrast.before.count,
+        n_after=contrast.after.count,
+        before_us=_drawn(contrast.before),
+        after_us=_drawn(contrast.after),
+    )
+
+
+def _drawn(side: Side) -> dict[str, float]:
+    return {f"p{percent}": float(f"{math.exp(side.quantile(percent / 100)):.5g}") for percent in DRAWN_PERCENTILES}

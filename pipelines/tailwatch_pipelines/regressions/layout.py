@@ -1,0 +1,101 @@
+"""A verdict as rows of text, for a terminal or for Markdown."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tailwatch_pipelines.regressions.results import PERCENTILES, Group, Percentile, Regression, Verdict
+from tailwatch_pipelines.regressions.wording import band_text, size_text
+
+NUMBER_COLUMNS = ("size", "ranks", "before", "after", "busbw GB/s", "samples", "can see")
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def title(verdict: Verdict) -> str:
+    outcome = verdict.verdict.replace("_", " ").upper()
+    if verdict.groups and not verdict.replicated:
+        outcome += " (unreplicated)"
+    if not isinstance(verdict, Regression):
+        return outcome
+    change = verdict.change
+    scope = change and (change.scope if len(change.scope) <= 60 else f"{change.scope[:57]}...")
+    what = f"{change.title} on {scope}" if change else "unannounced shift"
+    return f"{outcome}: {what} at {verdict.time:%Y-%m-%d %H:%M:%S} UTC ({verdict.id}{'' if verdict.final else ', still open'})"
+
+
+def remarks(verdict: Verdict) -> list[str]:
+    """Bands that the summary leaves out, notes, and nearby changes."""
+    words = {"regression": "Slower", "improvement": "Faster"}
+    bands = [f"{words[b.verdict]}: {band_text(b)}." for b in verdict.bands if band_text(b) not in verdict.summary]
+    nearby = verdict.nearby_changes if isinstance(verdict, Regression) else []
+    return [
+        *bands,
+        *(note for note in verdict.notes if note not in verdict.summary),
+        *(f"Recorded nearby: {c.title} on {c.scope[:60]} at {c.time:%Y-%m-%d %H:%M:%S} UTC." for c in nearby),
+    ]
+
+
+def groups_table(groups: Sequence[Group]) -> Table:
+    """Columns that are empty throughout are left out."""
+    rows = [_cells(group) for group in groups]
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    return Table(columns, [[row[name] for name in columns] for row in rows])
+
+
+def differences_table(verdict: Verdict) -> Table:
+    return Table(["what differs", "before", "after"], [[d.what, d.before, d.after] for d in verdict.differences])
+
+
+def _cells(group: Group) -> dict[str, str]:
+    job = f"{group.job_before} > {group.job}" if group.job_before else group.job or ""
+    rates = group.busbw_before_gbs, group.busbw_after_gbs
+    adjusted = group.control.adjusted_ratios.get("p50") if group.control else None
+    return {
+        "job": f"{job} (untouched)" if group.role == "control" else job,
+        "with": group.stratum or "",
+        "op": group.op,
+        "size": size_text(group.bytes),
+        "ranks": str(group.nranks or ""),
+        "before": _duration(group.before_us.get("p50")),
+        "after": _duration(group.after_us.get("p50")),
+        **{name: _ratio(group, name) for name in PERCENTILES},
+        "p50 vs untouched": f"{adjusted:.2f}" if adjusted else "",
+        "busbw GB/s": "" if None in rates else "{:.2f} > {:.2f}".format(*rates),
+        "samples": f"{group.n_before:,}/{group.n_after:,}",
+        "can see": f"{group.detectable['p50'] - 1:+.0%}" if "p50" in group.detectable else "",
+        "verdict": group.verdict,
+    }
+
+
+def _ratio(group: Group, percentile: Percentile) -> str:
+    ratio, interval = group.ratio(percentile), group.interval(percentile)
+    return "" if ratio is None else f"{ratio:.2f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
+
+
+def _duration(us: float | None) -> str:
+    if us is None:
+        return ""
+    scale, unit = (1e6, "s") if us >= 1e6 else (1e3, "ms") if us >= 1e3 else (1, "us")
+    return f"{us / scale:.4g} {unit}"
+
+
+def markdown(verdict: Verdict) -> str:
+    parts = [f"## {_escaped(title(verdict))}", _escaped(verdict.summary)]
+    for table in (groups_table(verdict.groups), differences_table(verdict)):
+        if table.rows:
+            rule = ["---:" if name in NUMBER_COLUMNS else "---" for name in table.columns]
+            lines = [table.columns, rule, *([_escaped(cell) for cell in row] for row in table.rows)]
+            parts.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    parts.append("\n".join(f"- {_escaped(remark)}" for remark in remarks(verdict)))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    """Names come from other systems, and must not become links, tags, mentions, cells or lines."""
+    one_line = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text)
+    return re.sub(r"[\\`*\[\]<>|#~&@$]|!(?=\[)|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)", r"\\\g<0>", one_line)

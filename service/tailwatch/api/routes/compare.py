@@ -1,0 +1,46 @@
+"""A verdict on any two periods, versions or sets of hosts."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from tailwatch.api.dependencies import ServiceDep
+from tailwatch.monitor.regression_evidence import Evidence
+from tailwatch.monitor.regression_requests import Choice, compare_stored
+from tailwatch.spans import span_between
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.regressions.results import Verdict
+
+router = APIRouter(tags=["regressions"])
+
+Time = Annotated[str | None, Query(description="ISO 8601, or epoch s, ms, us or ns.")]
+Names = Annotated[str | None, Query(description="Names or globs, separated by spaces.")]
+Versions = Annotated[
+    list[str] | None, Query(max_length=8, description="Such as `nccl=2.21.5`. Give several for a combination.")
+]
+
+
+@router.get("/api/v1/compare")
+def compare(
+    service: ServiceDep,
+    before_from: Time = None,
+    before_to: Time = None,
+    before_hosts: Names = None,
+    before_version: Versions = None,
+    after_from: Time = None,
+    after_to: Time = None,
+    after_hosts: Names = None,
+    after_version: Versions = None,
+    job: Names = None,
+) -> Verdict:
+    """Each side is whatever meets all of its conditions. Periods may be older than the raw samples."""
+    before = _choice("before", before_from, before_to, before_hosts, before_version)
+    after = _choice("after", after_from, after_to, after_hosts, after_version)
+    return compare_stored(Evidence(service.store, service.history(), service.settings.regressions), before, after, job)
+
+
+def _choice(side: str, start: str | None, end: str | None, hosts: str | None, versions: list[str] | None) -> Choice:
+    try:
+        return Choice(span_between(start, end), hosts or None, tuple(filter(None, versions or ())))
+    except InputError as error:
+        raise InputError(f"{side}: {error}") from None

@@ -1,0 +1,62 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tailwatch.cli import flags
+
+if TYPE_CHECKING:
+    from tailwatch.config import Settings
+    from tailwatch_pipelines.records import Records
+
+app = typer.Typer()
+
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a ticket or a pull request.")]
+
+
+@app.command()
+def compare(
+    before: Annotated[str, typer.Argument(help="A file, folder or glob from before the change.", show_default=False)],
+    after: Annotated[str, typer.Argument(help="The same from after it.", show_default=False)],
+    as_json: flags.Json = False,
+    as_markdown: Markdown = False,
+    config: flags.Config = None,
+    job: flags.Job = None,
+    device: flags.Device = None,
+) -> None:
+    """Say whether AFTER is slower than BEFORE: nccl-tests output, collectives, traces or step logs.
+
+    Exits 0 for no change or an improvement, 1 for a regression and 3 when the data cannot tell.
+
+    Example: `tailwatch compare runs/nccl-2.18/ runs/nccl-2.21/`
+    """
+    from tailwatch.cli.verdicts import EXIT_STATUS, print_as_asked
+    from tailwatch.config import load_settings
+    from tailwatch_pipelines.regressions import compare as comparing
+
+    if as_json and as_markdown:
+        raise typer.BadParameter("choose one of --json and --markdown")
+    if before == after == "-":
+        raise typer.BadParameter("only one side can come from standard input")
+    settings = load_settings(config)
+    old, new = (_read(path, settings, job, device) for path in (before, after))
+    verdict = comparing.compare(old, new, settings.regressions)
+    print_as_asked(verdict, as_json=as_json, as_markdown=as_markdown)
+    raise typer.Exit(EXIT_STATUS[verdict.verdict])
+
+
+def _read(path: str, settings: "Settings", job: str | None, device: str | None) -> "Records":
+    from tailwatch.cli.output import warn
+    from tailwatch.clock import utc_now
+    from tailwatch.ingest.files import decode_files
+    from tailwatch_pipelines.errors import InputError
+    from tailwatch_pipelines.formats.base import combine
+
+    most_shown = 20
+    decoded = combine(list(decode_files([path], settings.context(path, utc_now(), job=job, device=device))))
+    for message in [*decoded.warnings, *decoded.rejects[:most_shown]]:
+        warn(message)
+    if decoded.rejected > most_shown:
+        warn(f"and {decoded.rejected - most_shown:,} more bad rows in {path}")
+    if not decoded.records.keys() & {"collectives", "timings"}:
+        raise InputError(f"{path} holds no collectives or timings, so there are no durations to compare")
+    return decoded.records

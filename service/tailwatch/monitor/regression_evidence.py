@@ -1,0 +1,215 @@
+"""From a selection of cohorts and hours to a verdict, for changes and for comparisons on request alike."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import cached_property
+from itertools import islice
+
+import polars as pl
+
+from tailwatch.monitor import regression_summaries as summaries
+from tailwatch.store.store import Store
+from tailwatch_pipelines.fabric.cabling import cabling_at
+from tailwatch_pipelines.fabric.placement import during, tenancies
+from tailwatch_pipelines.history import EARLIEST, History, Span, merge_spans
+from tailwatch_pipelines.incidents.results import Incident
+from tailwatch_pipelines.records import TEXT
+from tailwatch_pipelines.regressions import differences, samples
+from tailwatch_pipelines.regressions.combinations import in_force, judge_crossed_runs, with_conditions
+from tailwatch_pipelines.regressions.fleet import Fleet, cohorts_of
+from tailwatch_pipelines.regressions.judge import Finding, judge
+from tailwatch_pipelines.regressions.matching import Matched, match
+from tailwatch_pipelines.regressions.results import Difference, Verdict
+from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+from tailwatch_pipelines.regressions.windows import MINUTE, RESTART_GAP, WINDOWS, Selection, warming_up
+from tailwatch_pipelines.regressions.wording import conclude
+
+SIDES = ("before", "after")
+# Past this many rows in memory, slots are made twice as long.
+MAX_ROWS = 1_000_000
+# Counter rates are read from this much of each side, on this many hosts and as many of their switches.
+RATE_SPAN = timedelta(minutes=5)
+RATE_DEVICES = 16
+
+Runs = tuple[pl.DataFrame, pl.DataFrame]
+
+
+def rate_spans(selection: Selection) -> list[Span]:
+    """The end of the earlier side, and the start of the later one."""
+    ends = [w for w in selection.windows if w.role == "changed" and w.side == "before"]
+    starts = [w for w in selection.windows if w.role == "changed" and w.side == "after"]
+    if not ends or not starts:
+        return []
+    old, new = min(ends, key=lambda w: w.end), max(starts, key=lambda w: w.start)
+    return [Span(max(old.start, old.end - RATE_SPAN), old.end), Span(new.start, min(new.end, new.start + RATE_SPAN))]
+
+
+@dataclass
+class Evidence:
+    store: Store
+    history: History
+    thresholds: RegressionThresholds
+
+    @cached_property
+    def settings(self) -> pl.DataFrame:
+        return self.history.read("settings")
+
+    @cached_property
+    def _placements(self) -> pl.DataFrame:
+        return self.history.read("placements")
+
+    @cached_property
+    def _tenancies(self) -> pl.DataFrame:
+        return tenancies(self._placements)
+
+    @cached_property
+    def _links(self) -> pl.DataFrame:
+        return self.history.read("links")
+
+    @cached_property
+    def _names(self) -> pl.DataFrame:
+        return self.history.names()
+
+    def fleet(self, span: Span, cabled_at: datetime) -> Fleet:
+        cohorts = cohorts_of(summaries.cohorts_in(self.store, span), during(self._tenancies, span))
+        return Fleet(cohorts, cabling_at(self._links, cabled_at), self._names)
+
+    def incidents(self, span: Span) -> list[Incident]:
+        return self.store.results.overlapping("incidents", Incident, span)
+
+    def runs(self, span: Span) -> pl.DataFrame:
+        return self.store.summaries.read(summaries.RUNS, summaries.RUNS_SCHEMA, span)
+
+    def run_hosts(self, runs: pl.DataFrame) -> pl.DataFrame:
+        return self._placements.join(runs, on="run", how="semi").select("run", "host").unique()
+
+    def weigh(
+        self,
+        selection: Selection,
+        fleet: Fleet,
+        runs: Runs,
+        *,
+        looks: int = 1,
+        any_job: bool = False,
+        notes: Sequence[str] = (),
+        changed: Mapping[str, str] | None = None,
+    ) -> Verdict:
+        findings, found = [], []
+        if selection.windows:
+            rows = self._samples(selection)
+            own = rows.filter(role="changed")
+            controls = self._matched(rows.filter(role="control"), any_job=False).pairs
+            finding = judge(self._matched(own, any_job), self.thresholds, controls=controls, looks=looks)
+            findings.append(_doubted(self._with_conditions(finding, selection, fleet), selection.faulty_jobs))
+            found += self._differences(selection, fleet, own)
+        if runs[0].height and runs[1].height:
+            old, new = (self.settings.join(side, on="run", how="semi") for side in runs)
+            findings.append(judge_crossed_runs(*runs, old, new, self.thresholds))
+            found += differences.setting_differences(old, new) + differences.algorithm_differences(*runs)
+            found += differences.placement_differences(*(self.run_hosts(side)["host"].to_list() for side in runs))
+        verdict = conclude(findings, found, [*notes, *(one.summary for one in selection.confounders)], changed)
+        if verdict.verdict == "regression":
+            tangled = (one.summary for one in selection.confounders if not one.separated)
+            verdict.summary = " ".join([verdict.summary, *islice(tangled, 1)])
+        return verdict.model_copy(update={"confounders": selection.confounders})
+
+    def _matched(self, rows: pl.DataFrame, any_job: bool) -> Matched:
+        before, after = (samples.observations(rows.filter(side=side)) for side in SIDES)
+        return match(before, after, samples.BIN_WIDTH / 2, any_job=any_job)
+
+    def _samples(self, selection: Selection) -> pl.DataFrame:
+        """Rows of SAMPLES with `side` and `role` in place of `cohort`."""
+        windows = pl.DataFrame(selection.windows, schema=WINDOWS, orient="row")
+        spans = merge_spans(Span(window.start, window.end) for window in selection.windows)
+        key = ["time", "side", "role", "job", "op", "bytes", "nranks", "algo", "bin"]
+        rows = pl.DataFrame(schema={**samples.SAMPLES, "side": TEXT, "role": TEXT}).select(*key, "count")
+        slot_seconds = samples.SLOT_SECONDS
+        for piece in sorted(
+            {piece for span in merge_spans(spans, MINUTE) for piece in summaries.read_pieces(self.store, span)}
+        ):
+            rows = pl.concat([rows, self._piece(piece, windows, selection).select(rows.columns)])
+            while True:
+                slot = pl.col("time").dt.truncate(timedelta(seconds=slot_seconds))
+                rows = rows.with_columns(slot).group_by(key).agg(pl.col("count").sum())
+                if rows.height <= MAX_ROWS or rows["time"].n_unique() < 64:
+                    break
+                slot_seconds *= 2
+        return rows.filter(~pl.col("op").is_in(self.thresholds.ignored_timings))
+
+    def _piece(self, span: Span, windows: pl.DataFrame, selection: Selection) -> pl.DataFrame:
+        slots = self.store.summaries.read(summaries.SAMPLES, samples.SAMPLES, span)
+        covered = slots["time"].dt.truncate("1m").unique()
+        # A restart shows as a gap, so this looks back as far as a reboot can take.
+        around = span.widened(
+            max(timedelta(hours=1), RESTART_GAP), RESTART_GAP + timedelta(seconds=2 * self.thresholds.warmup_seconds)
+        )
+        cold = warming_up(summaries.job_slots(self.store, around), self.thresholds.warmup_seconds)
+        slots = slots.join(cold, on=["job", "time"], how="anti").join(windows.drop("job"), on="cohort")
+        parts = [_inside(slots, timedelta(seconds=samples.SLOT_SECONDS), selection)]
+        if len(summaries.busy_minutes(self.store, span, windows["cohort"].to_list())) > len(covered):
+            minutes = summaries.rolled_up(self.store, span, covered).join(_whole_jobs(windows), on="job")
+            parts.append(_inside(minutes, MINUTE, selection))
+        return pl.concat(parts, how="diagonal")
+
+    def _settings_at(self, time: datetime, devices: Collection[str]) -> pl.DataFrame:
+        known = pl.col("run").is_null(), Span(EARLIEST, time).holds(), pl.col("device").is_in(list(devices))
+        return in_force(self.settings.filter(known))
+
+    def _with_conditions(self, finding: Finding, selection: Selection, fleet: Fleet) -> Finding:
+        after = selection.span("after")
+        if finding.outcome != "regression" or not after:
+            return finding
+        cohorts = (fleet.cohorts[number] for number in selection.cohorts("after"))
+        placed = {(cohort.job, host) for cohort in cohorts for host in cohort.hosts}
+        job_hosts = pl.DataFrame(list(placed), schema={"job": TEXT, "host": TEXT}, orient="row")
+        return with_conditions(finding, job_hosts, self._settings_at(after.end, {host for _, host in placed}))
+
+    def _differences(self, selection: Selection, fleet: Fleet, own: pl.DataFrame) -> list[Difference]:
+        spans = rate_spans(selection)
+        if not spans:
+            return []
+        hosts, settings, rates = [], [], []
+        for side, sampled, whole in zip(SIDES, spans, (spans[0], selection.span("after") or spans[1]), strict=True):
+            active = summaries.cohort_spans(self.store, selection.span(side) or whole).keys()
+            hosts.append({host for number in selection.cohorts(side) & active for host in fleet.cohorts[number].hosts})
+            switches = fleet.edges(hosts[-1])
+            settings.append(self._settings_at(whole.end, hosts[-1] | fleet.crossed(frozenset(hosts[-1]))))
+            devices = [*sorted(hosts[-1])[:RATE_DEVICES], *sorted(switches or fleet.switches)[:RATE_DEVICES]]
+            columns = ["time", "device", "port", "queue", *differences.RATE_NAMES]
+            ports = self.history.read("ports", sampled, columns=columns, where={"device": devices}) if devices else None
+            rates.append({} if ports is None else differences.counter_rates(ports))
+        return [
+            *differences.setting_differences(*settings),
+            *differences.algorithm_differences(*(own.filter(side=side) for side in SIDES)),
+            *differences.placement_differences(*hosts),
+            *differences.rate_differences(*rates),
+        ]
+
+
+def _inside(rows: pl.DataFrame, length: timedelta, selection: Selection) -> pl.DataFrame:
+    """The slots that lie wholly in their window, and that no fault spoilt."""
+    start, end = pl.col("time"), pl.col("time") + length
+    spoilt = [(pl.col("job") == job) & (start < span.end) & (end > span.start) for job, span in selection.left_out]
+    return rows.filter(start >= pl.col("start"), end <= pl.col("end"), ~pl.any_horizontal(*spoilt, pl.lit(False)))
+
+
+def _whole_jobs(windows: pl.DataFrame) -> pl.DataFrame:
+    """Rollups do not tell a job's cohorts apart: a job has changed if any has, for the time that holds for them all."""
+    changed = pl.col("role") == "changed"
+    own = windows.filter(changed | ~changed.any().over("job"))
+    stretch = pl.col("start").rank("dense").over("cohort", "side")
+    shared = own.group_by("job", "role", "side", stretch.alias("stretch")).agg(
+        pl.col("start").max(), pl.col("end").min()
+    )
+    return shared.drop("stretch")
+
+
+def _doubted(finding: Finding, faulty_jobs: Collection[str]) -> Finding:
+    """A regression that shows only in jobs with a fault of their own is no accusation."""
+    slowed = [group for group in finding.groups if group.verdict == "regression" and group.role == "changed"]
+    if not slowed or not all(set((group.job or "").split()) <= set(faulty_jobs) for group in slowed):
+        return finding
+    groups = [g.model_copy(update={"verdict": "inconclusive"}) if g in slowed else g for g in finding.groups]
+    note = "Jobs got slower, but a fault began in them at the same time. Clear it, then compare again."
+    return replace(finding, outcome="inconclusive", groups=groups, notes=[note, *finding.notes], conditions={})

@@ -1,0 +1,57 @@
+"""Keeps the list of changes, and a verdict on each change and each lasting shift."""
+
+from datetime import timedelta
+
+from tailwatch.monitor import regression_shifts, regression_summaries
+from tailwatch.monitor.regression_evidence import Evidence
+from tailwatch.monitor.regression_watches import NEARBY, REGRESSIONS, WATCHES, News, Watch, follow, overlap
+from tailwatch.monitor.tick import Tick
+from tailwatch_pipelines.history import ALWAYS, LATEST, Span
+from tailwatch_pipelines.regressions.changes import find_changes
+from tailwatch_pipelines.regressions.results import Change
+
+CHANGES = "changes"
+# New data can move the start or the cause of an incident that began this much earlier.
+INCIDENTS_REACH = timedelta(hours=1)
+
+
+def update(tick: Tick) -> None:
+    sampled = regression_summaries.refresh(tick)
+    if "changes" in tick.changed or "settings" in tick.changed:
+        _list_changes(tick)
+    regression_shifts.search(tick, sampled)
+    evidence = Evidence(tick.store, tick.history, tick.settings.regressions)
+    news = News(sampled, tick.changed.get("ports", []), tick.watermark if tick.store.watermark() else None)
+    for watch in _stirred(tick, sampled):
+        follow(watch, evidence, news)
+
+
+def _list_changes(tick: Tick) -> None:
+    results = tick.store.results
+    # Read before the records, so that a change posted in between is not taken for a stale one.
+    listed = {change.id for change in results.overlapping(CHANGES, Change)}
+    changes = find_changes(tick.history.read("changes"), tick.history.read("settings"), tick.settings.regressions)
+    results.put(CHANGES, changes.listed)
+    results.delete(CHANGES, listed - {change.id for change in changes.listed})
+    watched = {watch.id: watch.change for watch in results.overlapping(WATCHES, Watch) if watch.announced}
+    stale = watched.keys() - {change.id for change in changes.rollouts}
+    results.delete(REGRESSIONS, stale)
+    results.delete(WATCHES, stale)
+    fresh = [change for change in changes.rollouts if watched.get(change.id) != change]
+    results.put(WATCHES, [Watch(id=change.id, start=change.time, change=change) for change in fresh])
+
+
+def _stirred(tick: Tick, sampled: list[Span]) -> list[Watch]:
+    """The watches that are still open, and the final ones whose data time got news."""
+    spans = list(sampled)
+    for record, minutes in tick.changed.items():
+        margin = NEARBY if record in ("changes", "settings") else INCIDENTS_REACH
+        # Cabling and placement hold from their time on.
+        lasting = record in ("links", "placements", "settings")
+        spans += [Span(span.start - margin, LATEST if lasting else span.end + margin) for span in minutes]
+    since = Span(min((span.start for span in spans), default=ALWAYS.end - NEARBY), LATEST)
+    return [
+        watch
+        for watch in tick.store.results.overlapping(WATCHES, Watch, since)
+        if watch.end is None or overlap([Span(watch.start, watch.end)], spans)
+    ]
