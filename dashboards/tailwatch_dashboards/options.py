@@ -20,8 +20,9 @@ class GrafanaOptions(BaseModel):
     password: SecretStr | None = None
     """That user's password."""
 
-    tailwatch_url: str = "http://localhost:8480"
-    """Where Grafana's server, not the browser, reaches Tailwatch. In a container, localhost is Grafana itself."""
+    tailwatch_url: str | None = None
+    """Where Grafana's server, not the browser, reaches Tailwatch, if that is not `public_url` or the service's own
+    address. In a container, localhost is Grafana itself."""
 
     folder: str = Field(default="Tailwatch", min_length=1)
     """The title of the dashboards' folder, when it is first made."""

@@ -34,6 +34,7 @@ class Training:
         self._fabric = wiring.fabric
         self._hosts = wiring.host_names.gather(self.gpus // self._fabric.gpus_per_host)
         self._random = np.random.default_rng([seed, zlib.crc32(job.name.encode()), round(job.start)])
+        self._identity = f"{job.name}/{job.start}/{seed}"
         self._clock, self._step = job.start, 0
         self._sequence: Counter[tuple[bool, str]] = Counter()
         # By `is_ring`: the bytes that each rank has sent, and the seconds spent sending.
@@ -142,7 +143,7 @@ class Training:
         frames = []
         for collective, timing in zip(mix, timings, strict=True):
             key, comms = (is_ring(collective), collective.op), steps.communicators(collective, self._fabric)
-            names = [f"{self.job.name}/{self.job.start}/{key[0]}/{comm}" for comm in range(comms)]
+            names = [f"{self._identity}/{key[0]}/{comm}" for comm in range(comms)]
             frame = shared.with_columns(
                 time=(starts[:, None] + timing.entered).ravel(),
                 duration_us=((timing.finished - timing.entered) * 1e6).round().ravel(),

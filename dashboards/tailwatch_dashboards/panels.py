@@ -1,0 +1,188 @@
+"""The kinds of panel that the dashboards use. Each takes its targets ready made, so any data source will do."""
+
+from collections.abc import Mapping, Sequence
+
+from tailwatch_dashboards.queries import Column, Json
+
+LEGEND = {"showLegend": True, "displayMode": "list", "placement": "bottom", "calcs": []}
+TOOLTIP = {"mode": "multi", "sort": "desc"}
+# Missing is never drawn as zero.
+NO_VALUE = "not reported"
+
+
+def panel(
+    kind: str,
+    title: str,
+    description: str,
+    targets: Sequence[Json],
+    options: Json,
+    defaults: Json,
+    *,
+    height: int = 8,
+    overrides: Sequence[Json] = (),
+) -> Json:
+    return {
+        "type": kind,
+        "title": title,
+        "description": description,
+        "datasource": targets[0]["datasource"],
+        "targets": list(targets),
+        "gridPos": {"h": height},
+        "options": options,
+        "fieldConfig": {
+            "defaults": {key: value for key, value in defaults.items() if value is not None},
+            "overrides": list(overrides),
+        },
+    }
+
+
+def thresholds(limits: tuple[float, float] | None, calm: str = "green") -> Json:
+    """Orange from the first limit and red from the second; where they are equal, red alone."""
+    steps = dict(zip(limits, ("orange", "red"), strict=True)) if limits else {}
+    ordered = [{"value": None, "color": calm}, *({"value": value, "color": name} for value, name in steps.items())]
+    return {"mode": "absolute", "steps": ordered}
+
+
+def time_series(
+    title: str,
+    description: str,
+    targets: Sequence[Json],
+    unit: str | None,
+    *,
+    name: str | None = None,
+    limits: tuple[float, float] | None = None,
+    stacked: bool = False,
+    logarithmic: bool = False,
+) -> Json:
+    custom = {
+        "drawStyle": "line",
+        "lineWidth": 1,
+        "fillOpacity": 50 if stacked else 0,
+        "showPoints": "auto",
+        "spanNulls": False,
+        # The same on every panel, so that panels above each other share their time axis exactly.
+        "axisWidth": 80,
+        "stacking": {"mode": "normal" if stacked else "none"},
+        "thresholdsStyle": {"mode": "dashed" if limits else "off"},
+        **({"scaleDistribution": {"type": "log", "log": 2}} if logarithmic else {"axisSoftMin": 0}),
+    }
+    defaults = {
+        "unit": unit,
+        "displayName": name,
+        "noValue": NO_VALUE,
+        "color": {"mode": "palette-classic"},
+        "thresholds": thresholds(limits, "transparent"),
+        "custom": custom,
+    }
+    return panel("timeseries", title, description, targets, {"legend": LEGEND, "tooltip": TOOLTIP}, defaults)
+
+
+def stat(
+    title: str,
+    description: str,
+    target: Json,
+    unit: str | None,
+    limits: tuple[float, float] | None = None,
+    no_value: str = NO_VALUE,
+) -> Json:
+    options = {
+        "reduceOptions": {"calcs": ["lastNotNull"], "fields": "", "values": False},
+        "orientation": "auto",
+        "colorMode": "value",
+        "graphMode": "none",
+        "justifyMode": "auto",
+        "textMode": "value",
+        "wideLayout": True,
+        "showPercentChange": False,
+        "percentChangeColorMode": "standard",
+    }
+    defaults = {
+        "unit": unit,
+        "noValue": no_value,
+        "color": {"mode": "thresholds"},
+        "thresholds": thresholds(limits, "text"),
+    }
+    return panel("stat", title, description, [target], options, defaults, height=4)
+
+
+def bars(title: str, description: str, target: Json, by: str, unit: str | None, no_value: str = NO_VALUE) -> Json:
+    options = {
+        "xField": by,
+        "orientation": "horizontal",
+        "barWidth": 0.9,
+        "groupWidth": 0.75,
+        "fullHighlight": False,
+        "showValue": "auto",
+        "stacking": "none",
+        "xTickLabelMaxLength": 60,
+        "xTickLabelRotation": 0,
+        "legend": LEGEND,
+        "tooltip": TOOLTIP,
+    }
+    defaults = {
+        "unit": unit,
+        "noValue": no_value,
+        "color": {"mode": "palette-classic"},
+        "custom": {"fillOpacity": 80, "lineWidth": 0, "axisSoftMin": 0},
+    }
+    return panel("barchart", title, description, [target], options, defaults, height=9)
+
+
+def heat_map(title: str, description: str, target: Json, unit: str | None, name: str) -> Json:
+    options = {
+        "calculate": False,
+        "cellGap": 1,
+        "cellValues": {"unit": unit},
+        "color": {
+            "mode": "scheme",
+            "scheme": "Oranges",
+            "fill": "dark-orange",
+            "exponent": 0.5,
+            "reverse": False,
+            "steps": 64,
+        },
+        "exemplars": {"color": "purple"},
+        "legend": {"show": True},
+        "rowsFrame": {"layout": "unknown"},
+        "showValue": "never",
+        "tooltip": {"mode": "single"},
+        "yAxis": {"axisPlacement": "left", "axisWidth": 160},
+    }
+    return panel("heatmap", title, description, [target], options, {"displayName": name}, height=14)
+
+
+def table(title: str, description: str, target: Json, columns: Sequence[Column], height: int = 9) -> Json:
+    custom = {"align": "auto", "cellOptions": {"type": "auto"}, "inspect": True, "filterable": True}
+    overrides = [
+        {"matcher": {"id": "byName", "options": column.title}, "properties": properties}
+        for column in columns
+        if (properties := [{"id": key, "value": value} for key, value in _cell_settings(column).items()])
+    ]
+    options = {"showHeader": True, "cellHeight": "sm", "frameIndex": 0}
+    built = panel(
+        "table", title, description, [target], options, {"custom": custom}, height=height, overrides=overrides
+    )
+    # Infinity sorts fields by name.
+    order = {column.title: index for index, column in enumerate(columns)}
+    return built | {"transformations": [{"id": "organize", "options": {"indexByName": order}}]}
+
+
+def _cell_settings(column: Column) -> Json:
+    settings: Json = {"unit": column.unit} if column.unit else {}
+    if column.limits:
+        settings |= {"thresholds": thresholds(column.limits, "text"), "color": {"mode": "thresholds"}}
+    if column.colours:
+        settings["mappings"] = [_colour_mapping(column.colours)]
+    if column.limits or column.colours:
+        settings["custom.cellOptions"] = {"type": "color-text"}
+    if column.link:
+        settings["links"] = [{"title": column.link[0], "url": column.link[1]}]
+    if column.hidden:
+        # Older releases read the first, and newer ones the second.
+        settings |= {"custom.hidden": True, "custom.hideFrom.viz": True}
+    return settings
+
+
+def _colour_mapping(colours: Mapping[str, str]) -> Json:
+    options = {value: {"color": colour, "index": index} for index, (value, colour) in enumerate(colours.items())}
+    return {"type": "value", "options": options}

@@ -1,0 +1,1 @@
+"""Installs the data source, the folder and the dashboards: through Grafana's API, or as its provisioning files."""

@@ -1,0 +1,100 @@
+# Kafka, Tailwatch, Grafana, Alertmanager and a simulated cluster's feed.
+#
+#   sh deploy/compose/make-env.sh    # once: writes random secrets to .env
+#   docker compose up --build
+#
+# Tailwatch is then on http://localhost:8480 and Grafana on http://localhost:3000 (user admin).
+# For real telemetry, leave the feed out: docker compose up --build --scale demo=0
+name: tailwatch
+
+x-service: &service
+  restart: unless-stopped
+  security_opt: ["no-new-privileges:true"]
+
+x-tailwatch: &tailwatch
+  <<: *service
+  build: .
+  cap_drop: [ALL]
+
+services:
+  kafka:
+    <<: *service
+    image: apache/kafka:4.3.1
+    ports: ["127.0.0.1:9092:9092"]
+    # Any broker setting discards the image's defaults, so all that one node needs is here.
+    environment:
+      CLUSTER_ID: dGFpbHdhdGNoLWthZmthMQ
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@kafka:29093
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_LISTENERS: CONTAINERS://:19092,HOST://:9092,CONTROLLER://:29093
+      KAFKA_ADVERTISED_LISTENERS: CONTAINERS://kafka:19092,HOST://localhost:9092
+      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: CONTAINERS:PLAINTEXT,HOST:PLAINTEXT,CONTROLLER:PLAINTEXT
+      KAFKA_INTER_BROKER_LISTENER_NAME: CONTAINERS
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
+      KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
+      KAFKA_LOG_RETENTION_HOURS: 24
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+    volumes: ["kafka:/var/lib/kafka/data"]
+    healthcheck:
+      # Healthy means that the topic exists, so that nothing starts before it can be used.
+      test: >-
+        /opt/kafka/bin/kafka-topics.sh --bootstrap-server kafka:19092 --create --if-not-exists --topic telemetry
+      interval: 15s
+      timeout: 30s
+      retries: 10
+
+  tailwatch:
+    <<: *tailwatch
+    command: [serve, --host, 0.0.0.0, --data, /data, --kafka, "kafka:19092", --topic, telemetry]
+    ports: ["127.0.0.1:8480:8480"]
+    environment:
+      TAILWATCH_TOKEN: ${TAILWATCH_TOKEN:?run sh deploy/compose/make-env.sh}
+      TAILWATCH_READ_TOKEN: ${TAILWATCH_READ_TOKEN:?run sh deploy/compose/make-env.sh}
+      TAILWATCH_PUBLIC_URL: http://localhost:8480
+      TAILWATCH_ALERTS__ALERTMANAGERS: '["http://alertmanager:9093"]'
+      TAILWATCH_GRAFANA__URL: http://grafana:3000
+      TAILWATCH_GRAFANA__TAILWATCH_URL: http://tailwatch:8480
+      TAILWATCH_GRAFANA__USER: admin
+      TAILWATCH_GRAFANA__PASSWORD: ${GRAFANA_ADMIN_PASSWORD:?run sh deploy/compose/make-env.sh}
+    volumes: ["tailwatch:/data"]
+    stop_grace_period: 30s
+    depends_on:
+      kafka: {condition: service_healthy}
+
+  demo:
+    <<: *tailwatch
+    command: [demo, --kafka, "kafka:19092", --topic, telemetry, --data, /data]
+    volumes: ["demo:/data"]
+    # The image's check is the service's; the feed listens on nothing.
+    healthcheck: {disable: true}
+    depends_on:
+      kafka: {condition: service_healthy}
+
+  grafana:
+    <<: *service
+    image: grafana/grafana:13.2.3
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_ADMIN_PASSWORD:?run sh deploy/compose/make-env.sh}
+      # Downloaded at the first start. Without internet access, build it into the image.
+      GF_PLUGINS_PREINSTALL_SYNC: yesoreyeram-infinity-datasource@4.1.9
+    volumes: ["grafana:/var/lib/grafana"]
+
+  alertmanager:
+    <<: *service
+    image: prom/alertmanager:v0.34.0
+    ports: ["127.0.0.1:9093:9093"]
+    volumes:
+      - ./deploy/compose/alertmanager.yml:/etc/alertmanager/alertmanager.yml:ro
+      - alertmanager:/alertmanager
+
+volumes:
+  kafka:
+  tailwatch:
+  demo:
+  grafana:
+  alertmanager:

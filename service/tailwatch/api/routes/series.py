@@ -1,0 +1,232 @@
+"""What the dashboards draw. Each route chooses its own bucket width and caps its rows."""
+
+from typing import Annotated, Any
+
+import polars as pl
+from fastapi import APIRouter, Depends, Query
+from pydantic import BaseModel
+
+from tailwatch.api.dependencies import ServiceDep, SpanDep
+from tailwatch.series import (
+    annotations,
+    balance,
+    choices,
+    collectives,
+    findings,
+    gpus,
+    overview,
+    ports,
+    ranks,
+    verdicts,
+)
+from tailwatch.series import rows as models
+from tailwatch.series.collectives import Selection
+from tailwatch.series.grid import Answer, Grid, bounded
+from tailwatch.series.reuse import shared
+from tailwatch.series.rows import Rows
+from tailwatch_dashboards.queries import ANY
+from tailwatch_pipelines.history import Span
+
+router = APIRouter(prefix="/api/v1/series", tags=["series"])
+
+
+def _filter(name: str, pattern: str | None = None) -> Any:
+    description = f"One value, or `{ANY}` for all."
+
+    async def value(
+        text: Annotated[str, Query(alias=name, description=description, pattern=pattern)] = ANY,
+    ) -> str | None:
+        return None if text in (ANY, "") else text
+
+    return Depends(value)
+
+
+Job = Annotated[str | None, _filter("job")]
+Device = Annotated[str | None, _filter("device")]
+Port = Annotated[str | None, _filter("port")]
+
+
+async def _selection(
+    job: Job,
+    op: Annotated[str | None, _filter("op")],
+    size: Annotated[str | None, _filter("bytes", r"^(\*|[0-9]{0,18})$")],
+) -> Selection:
+    return Selection(job, op, int(size) if size else None)
+
+
+def _range(service: ServiceDep, span: SpanDep) -> Span:
+    return bounded(span, service)
+
+
+RangeDep = Annotated[Span, Depends(_range)]
+
+
+async def _grid(
+    span: RangeDep, points: Annotated[int, Query(ge=10, le=1_500, description="The most points in a series.")] = 400
+) -> Grid:
+    return Grid.over(span, points)
+
+
+GridDep = Annotated[Grid, Depends(_grid)]
+SelectionDep = Annotated[Selection, Depends(_selection)]
+
+
+def _typed(model: type[BaseModel], answer: Answer) -> Any:
+    frame = answer.rows.with_columns(pl.when(pl.col(pl.Float64).is_finite()).then(pl.col(pl.Float64)))
+    columns = [pl.col(name) if name in frame.columns else pl.lit(None).alias(name) for name in model.model_fields]
+    rows = frame.with_columns(columns).select(list(model.model_fields)).to_dicts() if frame.height else []
+    return vars(answer) | {"rows": rows}
+
+
+@router.get("/summary", response_model=Rows[models.Summary])
+def summary(service: ServiceDep, span: RangeDep, job: Job) -> Any:
+    """One row: what is slow now, and what the range cost."""
+    return _typed(models.Summary, shared(service, overview.summary, span, job))
+
+
+@router.get("/incidents", response_model=Rows[models.IncidentRow])
+def incident_rows(service: ServiceDep, span: RangeDep, job: Job) -> Any:
+    """Incidents as flat rows, open ones first."""
+    return _typed(models.IncidentRow, findings.incidents(service, span, job))
+
+
+@router.get("/lost", response_model=Rows[models.Loss])
+def lost(service: ServiceDep, span: RangeDep, job: Job, by: findings.LostBy = "cause") -> Any:
+    """GPU-hours lost within the range, largest first."""
+    return _typed(models.Loss, findings.lost(service, span, job, by))
+
+
+@router.get("/events", response_model=Rows[models.EventRow])
+def event_rows(service: ServiceDep, span: RangeDep, device: Device) -> Any:
+    """Events as flat rows, harmful ones first."""
+    return _typed(models.EventRow, findings.events(service, span, device))
+
+
+@router.get("/event-counts", response_model=Rows[models.CountPoint])
+def event_counts(service: ServiceDep, grid: GridDep) -> Any:
+    """Events in progress, by kind."""
+    return _typed(models.CountPoint, findings.event_counts(service, grid))
+
+
+@router.get("/collectives", response_model=Rows[models.CollectivePoint])
+def collective_series(service: ServiceDep, grid: GridDep, selection: SelectionDep, by: collectives.By = "job") -> Any:
+    """Percentiles, bus bandwidth, and waiting against transfer."""
+    return _typed(models.CollectivePoint, shared(service, collectives.over_time, grid, selection, by))
+
+
+@router.get("/collective-shapes", response_model=Rows[models.Shape])
+def collective_shapes(service: ServiceDep, span: RangeDep, selection: SelectionDep) -> Any:
+    """The same over the whole range, for each job, operation, size and group size."""
+    return _typed(models.Shape, shared(service, collectives.shapes, span, selection))
+
+
+@router.get("/ranks", response_model=Rows[models.RankPoint])
+def late_ranks(service: ServiceDep, grid: GridDep, selection: SelectionDep) -> Any:
+    """How late the latest ranks enter their collectives."""
+    return _typed(models.RankPoint, shared(service, ranks.lateness, grid, selection))
+
+
+@router.get("/timings", response_model=Rows[models.TimingPoint])
+def timing_series(service: ServiceDep, grid: GridDep, job: Job) -> Any:
+    """Percentiles of step, request and checkpoint time."""
+    return _typed(models.TimingPoint, shared(service, collectives.timings, grid, job))
+
+
+@router.get("/gpus", response_model=Rows[models.GpuPoint])
+def gpu_series(service: ServiceDep, grid: GridDep, job: Job) -> Any:
+    """The mean activity of each job's GPUs."""
+    return _typed(models.GpuPoint, shared(service, gpus.activity, grid, job))
+
+
+@router.get("/fabric", response_model=Rows[models.FabricPoint])
+def fabric_series(service: ServiceDep, grid: GridDep, device: Device) -> Any:
+    """Counts over all ports; utilisation, queue and pause of the worst one."""
+    return _typed(models.FabricPoint, shared(service, ports.totals, grid, device))
+
+
+@router.get("/worst-ports", response_model=Rows[models.Port])
+def worst_ports(
+    service: ServiceDep,
+    span: RangeDep,
+    device: Device,
+    worst_by: ports.WorstBy = "pause",
+    limit: Annotated[int, Query(ge=1, le=500)] = 20,
+) -> Any:
+    """Ports by their mean over the range, worst first."""
+    return _typed(models.Port, shared(service, ports.worst, span, device, None, worst_by, limit))
+
+
+@router.get("/port", response_model=Rows[models.PortPoint])
+def port_series(
+    service: ServiceDep, grid: GridDep, device: Device, port: Port, worst_by: ports.WorstBy = "pause"
+) -> Any:
+    """One port. Without both its names, the worst that fits."""
+    return _typed(models.PortPoint, shared(service, ports.one_port, grid, device, port, worst_by))
+
+
+@router.get("/rails", response_model=Rows[models.RailPoint])
+def rail_series(service: ServiceDep, grid: GridDep) -> Any:
+    """What a mean NIC of each rail sends."""
+    return _typed(models.RailPoint, shared(service, balance.rails, grid))
+
+
+@router.get("/uplinks", response_model=Rows[models.UplinkPoint])
+def uplink_series(service: ServiceDep, grid: GridDep, device: Device) -> Any:
+    """The busiest uplink over the mean one, for the most uneven switches."""
+    return _typed(models.UplinkPoint, shared(service, balance.uplinks, grid, device))
+
+
+@router.get("/verdicts", response_model=Rows[models.VerdictRow])
+def verdict_rows(service: ServiceDep, span: RangeDep) -> Any:
+    """Verdicts as flat rows, newest first."""
+    return _typed(models.VerdictRow, verdicts.verdicts(service, span))
+
+
+@router.get("/verdict-groups", response_model=Rows[models.GroupRow])
+def verdict_groups(
+    service: ServiceDep,
+    span: RangeDep,
+    change: Annotated[str | None, _filter("change")],
+    job: Job,
+    role: verdicts.Role | None = None,
+) -> Any:
+    """The groups of the verdict whose id is `change`; by default, of the range's newest regression."""
+    return _typed(models.GroupRow, verdicts.groups(service, span, change, job, role))
+
+
+@router.get("/annotations/{kind}", response_model=Rows[models.Annotation])
+def annotation_rows(service: ServiceDep, span: RangeDep, kind: annotations.Kind) -> Any:
+    """Marks for a time axis. What is still open ends at the latest data."""
+    return _typed(models.Annotation, annotations.annotations(service, span, kind))
+
+
+@router.get("/choices/{variable}", response_model=Rows[models.Choice])
+def variable_choices(
+    service: ServiceDep, span: RangeDep, variable: choices.Variable, selection: SelectionDep, device: Device
+) -> Any:
+    """The values of a dashboard's variable. The first means no filter."""
+    return _typed(models.Choice, choices.choices(service, span, variable, selection, device))
+
+
+@router.get("/service", response_model=Rows[models.OwnHealth])
+def own_health(service: ServiceDep) -> Any:
+    """One row: lag, rejects and disk."""
+    return _typed(models.OwnHealth, shared(service, overview.own_health))
+
+
+@router.get("/sources", response_model=Rows[models.SourceRow])
+def source_rows(service: ServiceDep) -> Any:
+    """The devices that have been silent for longest."""
+    return _typed(models.SourceRow, overview.sources(service))
+
+
+@router.get("/rejects", response_model=Rows[models.RejectRow])
+def reject_rows(service: ServiceDep, span: SpanDep) -> Any:
+    """Rows set aside within the range of arrival times, by source."""
+    return _typed(models.RejectRow, overview.rejects(service, span))
+
+
+@router.get("/reporting", response_model=Rows[models.ReportingPoint])
+def reporting_series(service: ServiceDep, grid: GridDep) -> Any:
+    """The ports and queues heard from, and the share of ranks that reported their collectives."""
+    return _typed(models.ReportingPoint, shared(service, overview.reporting, grid))
