@@ -1,0 +1,67 @@
+"""What the consumer hands over, and what it needs from whatever keeps it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+Headers = tuple[tuple[str, bytes | None], ...]
+
+
+class Partition(NamedTuple):
+    """Equal to aiokafka's `TopicPartition`."""
+
+    topic: str
+    partition: int
+
+
+class Message(Protocol):
+    """aiokafka's `ConsumerRecord`, as far as it is used."""
+
+    topic: str
+    partition: int
+    offset: int
+    # Epoch milliseconds; negative or None where the producer gave none.
+    timestamp: int | None
+    value: bytes | None
+    headers: Headers
+
+
+@dataclass(frozen=True)
+class Position:
+    # The next offset to read.
+    offset: int
+    # Offsets mean nothing in another topic of the same name.
+    topic_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Offsets that the broker deleted before they were read."""
+
+    partition: Partition
+    resumed_at: Position
+    messages: int
+
+
+@dataclass
+class Fetched:
+    """Everything between two positions of some partitions. Each partition's messages are in order."""
+
+    messages: list[Message] = field(default_factory=list)
+    size_bytes: int = 0
+    # The positions before it, as the sink gave or was last given them. A sink that several consumers share refuses
+    # a commit where they are no longer its own. A partition that was never read has none.
+    before: dict[Partition, Position] = field(default_factory=dict)
+    after: dict[Partition, Position] = field(default_factory=dict)
+    losses: list[Loss] = field(default_factory=list)
+
+
+class Sink(Protocol):
+    async def positions(self, partitions: Collection[Partition]) -> dict[Partition, Position]:
+        """Where the last commit left each partition, leaving out those never read."""
+
+    async def commit(self, fetched: Fetched) -> None:
+        """Keep the messages and `fetched.after` durably, the positions never before the messages.
+
+        OverloadedError pauses the consumer, which offers the same again. Any other error ends it.
+        """
