@@ -1,8 +1,51 @@
-"""The background tasks that the settings call for."""
+"""The background tasks that the settings call for: one a receiver, so that a dead one delays no other."""
 
+import asyncio
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+
+from pydantic import SecretStr
+
+from tailwatch.alerts.alertmanager import AlertmanagerSender
+from tailwatch.alerts.options import Webhook
+from tailwatch.alerts.outbox import Outbox
+from tailwatch.alerts.receivers import Receiver
+from tailwatch.alerts.webhooks import WebhookSender
 from tailwatch.config import Settings
-from tailwatch.supervision import Task
+from tailwatch.service import Service
+from tailwatch.supervision import Task, repeating
+
+POLL_SECONDS = 1
 
 
 def alert_tasks(settings: Settings) -> dict[str, Task]:
-    return {}
+    """Receivers are named by their place in the settings, never by their URL."""
+    tasks: dict[str, Task] = {"outbox": _tidy_outbox}
+    for number, url in enumerate(settings.alerts.alertmanagers, 1):
+        tasks[f"alertmanager {number}"] = partial(_feed_alertmanager, f"alertmanager {number}", url)
+    for number, webhook in enumerate(settings.alerts.webhooks, 1):
+        tasks[f"webhook {number}"] = partial(_feed_webhook, f"webhook {number}", webhook)
+    return tasks
+
+
+async def _tidy_outbox(service: Service) -> None:
+    await asyncio.to_thread(Outbox(service.store).keep_only, service.settings.alerts.webhooks)
+
+
+async def _feed_alertmanager(name: str, url: SecretStr, service: Service) -> None:
+    sender = AlertmanagerSender(name, url, service.store, service.settings)
+    await _feed(service, sender, lambda: sender.send(healthy=not service.problems()))
+
+
+async def _feed_webhook(name: str, webhook: Webhook, service: Service) -> None:
+    sender = WebhookSender(name, webhook, service.store, service.settings.alerts)
+    await _feed(service, sender, sender.send)
+
+
+async def _feed(service: Service, receiver: Receiver, send: Callable[[], None]) -> None:
+    # A receiver that is down does not show in /readyz: taking the service out of rotation would lose telemetry too.
+    service.transports[receiver.name] = lambda: asdict(receiver.figures)
+    with closing(receiver):
+        await repeating(send, POLL_SECONDS)(service)

@@ -1,0 +1,39 @@
+"""One alert for the findings of one check that turned up together."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import get_args
+
+from tailwatch.alerts.groups import Crowd, Member
+from tailwatch.alerts.wording import listed
+from tailwatch_pipelines.reports.results import Check, Finding
+
+TITLES = {
+    "rail": "Wrong rail or plane",
+    "speed": "Link below its speed",
+    "mtu": "MTU mismatch",
+    "pfc": "PFC mismatch",
+    "drift": "Drifted setting",
+    "cabling": "Cabling fault",
+    "oversubscription": "Oversubscription",
+}
+
+
+def finding_member(finding: Finding, found: datetime) -> Member:
+    return Member(
+        id=finding.id,
+        cause=finding.check,
+        start=found,
+        name=" ".join(filter(None, [finding.device, finding.port])),
+        line=finding.message,
+        place=tuple(filter(None, [finding.device, finding.peer_device])),
+        fix=finding.fix,
+    )
+
+
+def _title(members: Sequence[Member]) -> str:
+    cause = members[0].cause
+    return f"{TITLES.get(cause, cause)} at {listed(list(dict.fromkeys(member.name for member in members)), 2)}"
+
+
+FINDINGS = Crowd("audit", get_args(Check), _title, "The audit no longer finds it.")

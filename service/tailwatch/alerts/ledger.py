@@ -1,0 +1,109 @@
+"""The stored alerts. The monitor revises what they say, people acknowledge and silence them, and neither undoes
+the other."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from tailwatch.alerts.model import Acknowledgement, Alert, Silence
+from tailwatch.store.results import Item
+from tailwatch.store.store import Store
+from tailwatch_pipelines.history import LATEST, Span
+
+ALERTS, SILENCES = "alerts", "silences"
+INSTANT = timedelta(microseconds=1)
+# Only what has not ended overlaps this.
+OPEN = Span(LATEST, LATEST + INSTANT)
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Tells cheaply whether any result of a kind was written, added or deleted."""
+
+    written: datetime
+    ids: int
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def firing(self) -> list[Alert]:
+        return self._store.results.overlapping(ALERTS, Alert, OPEN)
+
+    def get(self, ids: Iterable[str]) -> dict[str, Alert]:
+        return {alert.id: alert for alert in self.among(ALERTS, Alert, ids)}
+
+    def among(self, kind: str, model: type[Item], ids: Iterable[str]) -> list[Item]:
+        if not (wanted := list(ids)):
+            return []
+        with self._store.database.reading() as session:
+            sql = "SELECT body FROM results WHERE kind = ? AND id IN (SELECT unnest(?)) ORDER BY time, id"
+            return [model.model_validate_json(body) for (body,) in session.run(sql, kind, wanted)]
+
+    def stamps(self) -> dict[str, Stamp]:
+        with self._store.database.reading() as session:
+            rows = session.run("SELECT kind, max(written), bit_xor(hash(id)) FROM results GROUP BY kind")
+        return {kind: Stamp(written, ids) for kind, written, ids in rows}
+
+    def bereft(self, alert_kind: str, result_kind: str) -> list[Alert]:
+        """The alerts with a member that its analysis has withdrawn."""
+        sql = """SELECT DISTINCT id FROM (
+                SELECT id, unnest(json_extract_string(body, '$.members[*]')) AS member
+                FROM results WHERE kind = ? AND starts_with(id, ?)
+            ) WHERE member NOT IN (SELECT id FROM results WHERE kind = ?)"""
+        with self._store.database.reading() as session:
+            ids = [id for (id,) in session.run(sql, ALERTS, f"{alert_kind}-", result_kind)]
+        return self.among(ALERTS, Alert, ids)
+
+    def save(self, drafts: Sequence[Alert]) -> None:
+        if drafts:
+            with self._store.database.write_lock:
+                stored = self.get(draft.id for draft in drafts)
+                self._put([_carried_over(draft, stored.get(draft.id)) for draft in drafts])
+
+    def withdraw(self, alerts: Sequence[Alert], end: datetime) -> None:
+        """An alert that may have paged someone stays, to say why. Any other never was."""
+        unlinked = {"members": [], "incident_id": None, "regression_id": None}
+        reason = "Withdrawn: later data showed it to be no fault, or part of another alert."
+        self.save([a.resolved(a.end or end, reason).model_copy(update=unlinked) for a in alerts if a.live])
+        self._store.results.delete(ALERTS, [alert.id for alert in alerts if not alert.live])
+
+    def acknowledge(self, id: str, acknowledgement: Acknowledgement | None) -> Alert | None:
+        with self._store.database.write_lock:
+            found = self.get([id]).values()
+            self._put([alert.model_copy(update={"acknowledged": acknowledgement}) for alert in found])
+            return self.get([id]).get(id)
+
+    def apply_silences(self) -> list[Alert]:
+        """Mark the firing alerts that a silence covers now, and return all that are firing."""
+        firing = self.firing()
+        if not firing or self._marked(firing) == firing:
+            return firing
+        with self._store.database.write_lock:
+            self._put(self.firing())
+            return self.firing()
+
+    def _put(self, alerts: Sequence[Alert]) -> None:
+        self._store.results.put(ALERTS, self._marked(alerts))
+
+    def _marked(self, alerts: Sequence[Alert]) -> list[Alert]:
+        now = self._store.clock()
+        silences = [
+            s for s in self._store.results.overlapping(SILENCES, Silence, Span(now, now + INSTANT)) if s.end > now
+        ]
+        return [
+            alert.model_copy(update={"silenced_by": [s.id for s in silences if s.covers(alert)]})
+            if alert.firing
+            else alert
+            for alert in alerts
+        ]
+
+
+def _carried_over(draft: Alert, stored: Alert | None) -> Alert:
+    if stored is None:
+        return draft
+    if draft.firing and not stored.firing:
+        return draft.model_copy(update={"live": False, "acknowledged": None})
+    kept = {"live": stored.live or draft.live, "acknowledged": stored.acknowledged, "silenced_by": stored.silenced_by}
+    return draft.model_copy(update=kept)

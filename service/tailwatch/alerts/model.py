@@ -1,0 +1,107 @@
+"""Alerts and silences, as the API gives them and the store keeps them."""
+
+from datetime import datetime
+from fnmatch import fnmatchcase
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Kind = Literal["incident", "regression", "port", "audit", "telemetry"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+State = Literal["firing", "resolved"]
+
+
+class Acknowledgement(BaseModel):
+    time: datetime
+    by: str | None = None
+    comment: str | None = None
+
+
+class Alert(BaseModel):
+    """One cause that someone should look at. Its `id` stays the same while everything else is revised."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    id: str
+    kind: Kind
+    state: State
+    severity: Literal["critical", "warning"] = "warning"
+    start: datetime
+    end: datetime | None = None
+    title: str
+    summary: str
+    cause: str
+    """An incident's cause, an event's kind, an audit's check, or what was lost."""
+    evidence: list[str] = []
+    runbook: str | None = None
+    """What to do next."""
+    link: str = ""
+    """The web page's view of it, fixed to its time range."""
+    dashboard: str | None = None
+    """Grafana's view of the same range, where Grafana's address is set."""
+    incident_id: str | None = None
+    regression_id: str | None = None
+    jobs: list[str] = []
+    lost_gpu_seconds: float | None = None
+    places: list[list[str]] = []
+    """The devices at fault: one name for a host or switch, and two for the ends of a link."""
+    members: list[str] = []
+    """The ids of the incidents, verdicts, events or findings behind it, or the sources that it misses."""
+    last_seen: datetime | None = None
+    """The latest data that showed it."""
+    live: bool = False
+    """It was seen going on in current data. Any other alert is listed, but sent nowhere."""
+    resolution: str | None = None
+    """Why it resolved."""
+    acknowledged: Acknowledgement | None = None
+    silenced_by: list[str] = []
+
+    @property
+    def firing(self) -> bool:
+        return self.state == "firing"
+
+    def resolved(self, end: datetime, resolution: str) -> "Alert":
+        return self.model_copy(update={"state": "resolved", "end": max(end, self.start), "resolution": resolution})
+
+
+class Matchers(BaseModel):
+    """An alert must meet every matcher that is given. Names may be globs."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    alert_id: str | None = Field(default=None, max_length=200)
+    kinds: list[Kind] = []
+    devices: list[str] = Field(default=[], max_length=5000)
+    """Everything that the alert blames must be one of these, or a link to one."""
+    jobs: list[str] = Field(default=[], max_length=1000)
+    """Every job that suffers must be one of these."""
+
+    def covers(self, alert: Alert) -> bool:
+        return (
+            self.alert_id in (None, alert.id)
+            and (not self.kinds or alert.kind in self.kinds)
+            and _all_named(alert.places, self.devices)
+            and _all_named([[job] for job in alert.jobs], self.jobs)
+        )
+
+
+class Silence(Matchers):
+    """Keeps matching alerts from being sent. With `devices`, it is a maintenance window."""
+
+    id: str
+    start: datetime
+    end: datetime
+    by: str | None = None
+    comment: str | None = None
+
+
+def _all_named(things: list[list[str]], patterns: list[str]) -> bool:
+    if not patterns:
+        return True
+    exact = {pattern.casefold() for pattern in patterns}
+    globs = [pattern for pattern in exact if not set(pattern).isdisjoint("*?[")]
+
+    def is_named(name: str) -> bool:
+        return name in exact or any(fnmatchcase(name, glob) for glob in globs)
+
+    return bool(things) and all(any(is_named(name.casefold()) for name in names) for names in things)

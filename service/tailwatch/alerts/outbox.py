@@ -1,0 +1,124 @@
+"""What receivers have been told, and what they have yet to be told. Both change in one transaction, so a crash
+neither loses a message nor makes a second one."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tailwatch.alerts.ledger import Ledger
+from tailwatch.alerts.model import Alert
+from tailwatch.alerts.options import AlertOptions, Webhook
+from tailwatch.alerts.wording import alert_id
+from tailwatch.store.state import write_state
+from tailwatch.store.store import Store
+
+TOLD, OUTBOX = "alerts/told/", "alerts/outbox/"
+# Alertmanager's documentation asks for resolved alerts to be repeated for this long.
+RESOLVED_REPEATS = timedelta(minutes=5)
+# A cause that is revised back and forth is not worth a message each time.
+REVISION_PAUSE = timedelta(minutes=5)
+
+Occasion = Literal["firing", "revised", "reminder", "acknowledged", "resolved"]
+
+
+class Notice(BaseModel):
+    """A webhook's body. A notice that is delivered twice has the same `id`."""
+
+    id: str
+    event: Occasion
+    time: datetime
+    alert: Alert
+
+
+def queue_of(webhook: Webhook) -> str:
+    """The store never holds the URL itself."""
+    return f"{OUTBOX}{hashlib.sha256(webhook.address.get_secret_value().encode()).hexdigest()[:16]}/"
+
+
+class Outbox:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def told(self) -> dict[str, Notice]:
+        """The last notice of each alert that is firing, or has only just resolved."""
+        notices = map(Notice.model_validate_json, self._store.state.under(TOLD).values())
+        return {notice.alert.id: notice for notice in notices}
+
+    def announce(self, firing: Sequence[Alert], now: datetime, options: AlertOptions) -> None:
+        told = self.told()
+        alerts = {alert.id: alert for alert in firing}
+        alerts |= Ledger(self._store).get(id for id in told.keys() - alerts.keys() if told[id].event != "resolved")
+        notices = [
+            Notice(id=alert_id(alert.kind, alert.id, event, now.isoformat()), event=event, time=now, alert=alert)
+            for alert, event in _news(alerts, told, now, options)
+        ]
+        if notices:
+            self._post(notices, options.webhooks)
+        for id in told.keys() - {notice.alert.id for notice in notices}:
+            if told[id].event == "resolved" and now - told[id].time > RESOLVED_REPEATS:
+                self._store.state.delete(TOLD + id)
+
+    def waiting(self, webhook: Webhook) -> dict[str, Notice]:
+        """Oldest first, by the key that `remove` takes."""
+        queued = self._store.state.under(queue_of(webhook))
+        return {key: Notice.model_validate_json(queued[key]) for key in sorted(queued)}
+
+    def remove(self, key: str) -> None:
+        self._store.state.delete(key)
+
+    def keep_only(self, webhooks: Sequence[Webhook]) -> None:
+        """Drop the queues of webhooks that are no longer configured."""
+        for key in self._store.state.under(OUTBOX):
+            if not key.startswith(tuple(map(queue_of, webhooks))):
+                self.remove(key)
+
+    def _post(self, notices: Sequence[Notice], webhooks: Sequence[Webhook]) -> None:
+        last = max((int(key.rpartition("/")[2]) for key in self._store.state.under(OUTBOX)), default=0)
+        values = {}
+        for serial, notice in enumerate(notices, last + 1):
+            body = values[TOLD + notice.alert.id] = notice.model_dump_json().encode()
+            for webhook in webhooks:
+                if notice.alert.kind in webhook.kinds:
+                    values[f"{queue_of(webhook)}{serial:012}"] = body
+        with self._store.database.writing() as session:
+            write_state(session, values)
+
+
+def _news(
+    alerts: Mapping[str, Alert], told: Mapping[str, Notice], now: datetime, options: AlertOptions
+) -> Iterator[tuple[Alert, Occasion]]:
+    open_notices = {id: notice for id, notice in told.items() if notice.event != "resolved"}
+    for id, last in open_notices.items():
+        alert = alerts.get(id) or last.alert.resolved(now, "Withdrawn.")
+        if event := _follow_up(alert, last, now, options):
+            yield alert, event
+    paging = [alerts[id] for id in open_notices if id in alerts and alerts[id].firing]
+    for alert in alerts.values():
+        unheard = alert.id not in open_notices and alert.firing and alert.live
+        if unheard and not (alert.silenced_by or alert.acknowledged or any(_same_cause(alert, a) for a in paging)):
+            paging.append(alert)
+            yield alert, "firing"
+
+
+def _follow_up(alert: Alert, last: Notice, now: datetime, options: AlertOptions) -> Occasion | None:
+    if not alert.firing:
+        return "resolved"
+    if alert.acknowledged and not last.alert.acknowledged:
+        return "acknowledged"
+    if alert.silenced_by:
+        return None
+    blames_another = (alert.cause, alert.places[:1]) != (last.alert.cause, last.alert.places[:1])
+    if alert.kind == "incident" and blames_another and (last.event != "revised" or now - last.time >= REVISION_PAUSE):
+        return "revised"
+    overdue = now - last.time >= timedelta(hours=options.remind_hours)
+    return "reminder" if overdue and alert.severity == "critical" and not alert.acknowledged else None
+
+
+def _same_cause(alert: Alert, other: Alert) -> bool:
+    """A bad rollout is both a regression and an incident. Whichever is found first does the paging."""
+    incident, regression = sorted([alert, other], key=lambda each: each.kind)
+    is_pair = (incident.kind, incident.cause, regression.kind) == ("incident", "change", "regression")
+    return is_pair and not set(incident.jobs).isdisjoint(regression.jobs)
