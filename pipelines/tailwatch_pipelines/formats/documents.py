@@ -2,18 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
+import polars as pl
 
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded
+from tailwatch_pipelines.formats.cells import LINE
 
 T = TypeVar("T")
 
 # Outside strings: comments, a Markdown fence, and a comma before a closing bracket.
 _SLIPS = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|^[ \t]*(?:#|```)[^\n]*|,(?=\s*+[\]}])', re.M)
+_SYNTAX_ONLY = msgspec.json.Decoder(msgspec.Raw)
+_NOT_JSON = "is not valid JSON"
 _BLANKS = re.compile(r"[\s,]*")
 
 
@@ -35,7 +39,45 @@ def json_values(data: bytes, context: Context, account: Decoded) -> Iterator[tup
             try:
                 yield from [(number, value) for _, value in _documents(line, context)]
             except InputError:
-                account.reject(context, number, "is not valid JSON", line)
+                account.reject(context, number, _NOT_JSON, line)
+
+
+def read_lines(
+    data: bytes, read: Callable[[bytes], pl.DataFrame | None], context: Context, account: Decoded
+) -> pl.DataFrame | None:
+    """Apply a columnar reader of JSON Lines, and add the column LINE. None means that `json_values` has to do it.
+
+    A few broken or blank lines must not send all the others down the slow path, so it is tried again without them.
+    """
+    frame = read(data)
+    if frame is not None and frame.height == data.count(b"\n") + (not data.endswith(b"\n")):
+        return frame.with_row_index(LINE, offset=1)
+    lines = data.split(b"\n")
+    if not _is_one_a_line(lines):
+        return None
+    whole, broken = [], []
+    for number, line in enumerate(lines, 1):
+        try:
+            _SYNTAX_ONLY.decode(line)
+            whole.append(number)
+        except ValueError:
+            broken += [number] if line.strip() else []
+    if not whole or any(_is_mendable(lines[number - 1], context) for number in broken):
+        return None
+    frame = read(b"\n".join(lines[number - 1] for number in whole))
+    if frame is None or frame.height != len(whole):
+        return None
+    for number in broken:
+        account.reject(context, number, _NOT_JSON, lines[number - 1])
+    return frame.with_columns(pl.Series(LINE, whole))
+
+
+def _is_mendable(line: bytes, context: Context) -> bool:
+    try:
+        list(_documents(line, context))
+    except InputError:
+        return False
+    return True
 
 
 def json_documents(data: bytes, context: Context, shape: type[T]) -> list[T]:

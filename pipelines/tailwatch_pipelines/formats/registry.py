@@ -10,6 +10,7 @@ from tailwatch_pipelines.formats import cabling, counters, jobs, native
 from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, Limits, NoTelemetryError
 from tailwatch_pipelines.formats.compression import BLOCK_BYTES, check_size, decompress, unpacked_blocks
 from tailwatch_pipelines.formats.jobs.nccl_tests_json import without_environment
+from tailwatch_pipelines.formats.native import delimited
 from tailwatch_pipelines.formats.text import check_line_length, check_nesting, is_json, plain_text
 from tailwatch_pipelines.formats.unknown import why_unknown
 
@@ -71,7 +72,7 @@ def _check_limits(data: bytes, context: Context, format: Format | None) -> None:
     one_json_document = is_json(data) and data.find(b"\n", 0, len(data) - 1) < 0
     if not one_json_document:
         check_line_length(data, context.source, context.limits, context.line_offset)
-    if format not in jobs.LOG_FORMATS and (is_json(data) or b"\n{" in data or b"\n[" in data):
+    if format not in (*jobs.LOG_FORMATS, delimited.FORMAT) and (b"{" in data or b"[" in data):
         check_nesting(data, context.source, context.limits, context.line_offset)
 
 

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ import polars as pl
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
-from tailwatch_pipelines.formats.documents import json_values
+from tailwatch_pipelines.formats.documents import json_values, read_lines
 from tailwatch_pipelines.records import COLLECTIVES, INTEGER, REAL, TEXT
 
 _SIGNS = re.compile(rb'"(?:coll_perf|p2p_perf|inspector_output_format_version)"\s*:')
@@ -53,7 +53,7 @@ def _decode(data: bytes, context: Context) -> Decoded:
     # Columns that no line has would still cost time on every line.
     kinds, verbose = ["coll", "p2p"] if b"p2p_perf" in data else ["coll"], b"event_trace_ts" in data
     account = Decoded()
-    lines = _read_clean(data, _schema(kinds, verbose))
+    lines = read_lines(data, partial(_read_clean, schema=_schema(kinds, verbose)), context, account)
     is_clean = lines is not None
     if lines is None:
         lines = _read_checked(data, _schema(kinds, verbose), context, account)
@@ -79,12 +79,9 @@ def _decode(data: bytes, context: Context) -> Decoded:
 
 def _read_clean(data: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame | None:
     try:
-        lines = pl.read_ndjson(data, schema=schema)
+        return pl.read_ndjson(data, schema=schema)
     except pl.exceptions.PolarsError:
         return None
-    if lines.height != data.count(b"\n") + (not data.endswith(b"\n")):
-        return None
-    return lines.with_row_index(LINE, offset=1)
 
 
 def _read_checked(data: bytes, schema: dict[str, pl.DataType], context: Context, account: Decoded) -> pl.DataFrame:

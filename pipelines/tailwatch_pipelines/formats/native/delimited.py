@@ -14,7 +14,7 @@ from tailwatch_pipelines.formats.cells import LINE
 from tailwatch_pipelines.formats.native.columns import column_names, decode_frame, holds_records, recognise
 from tailwatch_pipelines.formats.native.header import Header, HeaderTest, find_header, split_cells
 from tailwatch_pipelines.formats.text import is_json
-from tailwatch_pipelines.records import SAMPLE_RECORDS, TEXT
+from tailwatch_pipelines.records import INTEGER, SAMPLE_RECORDS, TEXT
 
 _TOTAL = r"(?i)^\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt|average|mean):?\s*$"
 _RULE_OR_FENCE = re.compile(r"[-=+|:_,;\s]*|```\w*|\(\d+ rows?\)")
@@ -59,9 +59,7 @@ def read_table(data: bytes, context: Context, is_header: HeaderTest = holds_reco
     body = data[header.end :]
     frame = _read_regular(body, names, header)
     if frame is None:
-        schema = {**dict.fromkeys(names, TEXT), LINE: pl.Int64()}
-        frame = pl.DataFrame(list(_irregular_rows(body, table, context)), schema=schema, orient="row")
-        frame = frame.with_columns(pl.col(TEXT).str.strip_chars().replace("", None))
+        frame = _read_irregular(body, names, table, context)
     table.frame = _without_non_rows(frame, table)
     return table
 
@@ -86,8 +84,25 @@ def _read_regular(body: bytes, names: list[str], header: Header) -> pl.DataFrame
     return frame.with_columns(pl.int_range(header.line + 1, header.line + 1 + lines).alias(LINE))
 
 
-def _irregular_rows(body: bytes, table: Table, context: Context) -> Iterator[list[str | int]]:
-    header, lines, index = table.header, body.decode().split("\n"), 0
+def _read_irregular(body: bytes, names: list[str], table: Table, context: Context) -> pl.DataFrame:
+    """Without quotes every line stands alone, and only the odd ones need to be looked at one by one."""
+    header, lines = table.header, body.decode().split("\n")
+    parts = []
+    if b'"' not in body and header.separator != " ":
+        text = pl.Series(lines, dtype=TEXT)
+        is_regular = text.str.count_matches(header.separator, literal=True) == len(names) - 1
+        cells = text.filter(is_regular).str.split_exact(header.separator, len(names) - 1).struct.rename_fields(names)
+        numbers = is_regular.arg_true().cast(INTEGER) + header.line + 1
+        parts.append(cells.struct.unnest().with_columns(numbers.alias(LINE)))
+        lines = text.set(is_regular, "").to_list()
+    schema = {**dict.fromkeys(names, TEXT), LINE: INTEGER}
+    parts.append(pl.DataFrame(list(_odd_rows(lines, table, context)), schema=schema, orient="row"))
+    cell = pl.col(TEXT).str.strip_chars()
+    return pl.concat(parts).sort(LINE).with_columns(pl.when(cell != "").then(cell))
+
+
+def _odd_rows(lines: list[str], table: Table, context: Context) -> Iterator[list[str | int]]:
+    header, index = table.header, 0
     width = len(header.names)
     # People leave off a row's empty last cells. In a program's samples, a short row was cut or has lost a cell.
     record = recognise(header.names)
@@ -96,7 +111,7 @@ def _irregular_rows(body: bytes, table: Table, context: Context) -> Iterator[lis
     while index < len(lines):
         number, text = header.line + 1 + index, lines[index]
         index += 1
-        if _RULE_OR_FENCE.fullmatch(text):
+        if not text or _RULE_OR_FENCE.fullmatch(text):
             continue
         if text.lstrip().startswith(("#", "//")):
             table.account.skip("comment lines")

@@ -11,7 +11,7 @@ import polars as pl
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE
-from tailwatch_pipelines.formats.documents import json_values
+from tailwatch_pipelines.formats.documents import json_values, read_lines
 from tailwatch_pipelines.formats.native.columns import (
     RECORD,
     column_names,
@@ -49,6 +49,8 @@ def first_keys(head: bytes) -> list[str]:
 
 
 def _detect(head: bytes) -> bool:
+    if b'":' not in head and b'" :' not in head:
+        return False
     if re.fullmatch(rb'\s*\{\s*"items"\s*:\s*\[\s*\]\s*(?:,\s*"next"\s*:\s*null\s*)?\}\s*', head):
         return True
     if not any(holds_records(names) for names in _leading_keys(head)):
@@ -68,11 +70,12 @@ def _decode(data: bytes, context: Context) -> Decoded:
     def lines() -> list[bytes]:
         return data.split(b"\n")
 
-    frame = _read_uniform_lines(data)
-    if frame is not None:
-        return decode_frame(frame, context, lambda line: lines()[line - 1])
     account = Decoded()
-    parts = [decode_frame(rows, context) for rows in _tables(json_values(data, context, account), context, account)]
+    frame = read_lines(data, _read_uniform_lines, context, account)
+    if frame is not None:
+        parts = [decode_frame(frame, context, lambda line: lines()[line - 1])]
+    else:
+        parts = [decode_frame(rows, context) for rows in _tables(json_values(data, context, account), context, account)]
     decoded = combine([account, *parts])
     decoded.rejects.sort(key=lambda reject: reject.line or 0)
     return decoded
@@ -93,14 +96,12 @@ def _read_uniform_lines(data: bytes) -> pl.DataFrame | None:
     cells = frame.height * frame.width - sum(frame.null_count().row(0))
     if (unseen := data.count(b'":') - cells) and unseen != data.count(b'":null') + data.count(b'": null'):
         return None
-    if frame.height != data.count(b"\n") + (not data.endswith(b"\n")):
-        return None
     frame.columns = names
     record = recognise(names)
     deciding = [RECORD] if RECORD in names else [name for name in record.required if name in names] if record else []
     if any(frame[name].has_nulls() for name in deciding):
         return None
-    return frame.with_row_index(LINE, offset=1)
+    return frame
 
 
 def _tables(values: Iterable[tuple[int | None, Any]], context: Context, account: Decoded) -> list[pl.DataFrame]:

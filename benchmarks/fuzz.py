@@ -1,0 +1,82 @@
+"""Fuzz the decoders with atheris, each from its sample in tests/formats/samples.
+
+    python benchmarks/fuzz.py --seconds 600            # every format in turn
+    python benchmarks/fuzz.py csv nccl-tests --seconds 10
+
+Anything but InputError is a crash, and so is a decode of over ten seconds or 2 GiB. The input that caused it is left
+in the output folder; `tailwatch inspect FILE --format NAME --device fuzzed` repeats it. Needs `pip install atheris`.
+"""
+
+import argparse
+import contextlib
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+SAMPLES = Path(__file__).resolve().parent.parent / "tests" / "formats" / "samples"
+# Stands for the whole way in, with detection, from every sample.
+DETECTION = "detect"
+
+
+def fuzz(name: str, seconds: int, out: Path) -> None:
+    """Never returns: libFuzzer ends the process."""
+    import atheris
+
+    with atheris.instrument_imports(include=["tailwatch_pipelines"]):
+        from tailwatch_pipelines.errors import InputError
+        from tailwatch_pipelines.formats import registry
+        from tailwatch_pipelines.formats.base import Context, Limits
+        from tailwatch_pipelines.records import RECORDS
+
+    context = Context(datetime(2026, 1, 1, tzinfo=UTC), device="fuzzed", limits=Limits(max_bytes=8 * 2**20))
+    format = None if name == DETECTION else registry.named(name)
+
+    def decode(data: bytes) -> None:
+        with contextlib.suppress(InputError):
+            for record, frame in registry.decode(data, context, format).records.items():
+                assert frame.schema == RECORDS[record].schema
+                assert not any(frame[column].has_nulls() for column in RECORDS[record].required)
+
+    corpus = out / f"{name}-corpus"
+    corpus.mkdir(parents=True, exist_ok=True)
+    for sample in SAMPLES.glob("*" if name == DETECTION else f"{name}.*"):
+        shutil.copy(sample, corpus)
+    flags = [f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=2048", "-max_len=16384", "-seed=1"]
+    atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={out / name}-", *flags], decode)
+    atheris.Fuzz()
+
+
+def fuzz_apart(name: str, seconds: int, out: Path) -> bool:
+    command = [sys.executable, __file__, name, "--seconds", str(seconds), "--out", str(out), "--here"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    log = out / f"{name}.log"
+    log.write_text(done.stdout + done.stderr)
+    inputs = re.findall(r"^#(\d+)", done.stderr, re.M) or ["0"]
+    print(f"{name:22} {int(inputs[-1]):>9,} inputs  {f'CRASH, see {log}' if done.returncode else 'ok'}", flush=True)
+    return done.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("formats", nargs="*", help=f"format names, or {DETECTION}; all by default")
+    parser.add_argument("--seconds", type=int, default=60, help="for each format")
+    parser.add_argument("--out", type=Path, help="the folder for corpora, logs and crashes")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    out = options.out or Path(tempfile.mkdtemp(prefix="tailwatch-fuzz-"))
+    out.mkdir(parents=True, exist_ok=True)
+    if options.here:
+        fuzz(options.formats[0], options.seconds, out)
+    from tailwatch_pipelines.formats import registry
+
+    names = options.formats or [*(format.name for format in registry.FORMATS), DETECTION]
+    survived = [fuzz_apart(name, options.seconds, out) for name in names]
+    return 0 if all(survived) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

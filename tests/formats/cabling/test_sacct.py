@@ -1,0 +1,54 @@
+from datetime import timedelta
+
+import pytest
+
+from tailwatch_pipelines.errors import InputError, LimitError
+from tailwatch_pipelines.formats.base import Limits
+from tailwatch_pipelines.formats.cabling.hostlist import expand
+from tests.formats.reading import TEN, all_rows, cells, decode, reasons, sample
+
+JOBS = sample("sacct").decode()
+HEADERLESS = JOBS.partition("\n")[2]
+
+
+def test_jobs_are_placed_and_steps_and_queued_jobs_are_not():
+    decoded, hour = decode(JOBS), timedelta(hours=1)
+    assert cells(decoded, "placements", "job", "host", "start", "end") == [
+        *(("812", host, TEN, TEN + 2 * hour) for host in ("gpu08", "gpu09", "gpu10", "big3")),
+        ("813_4", "gpu01", TEN + hour, None),
+    ]
+    assert decoded.skipped == {"steps of a job": 1, "jobs that have not run": 1}
+
+
+def test_a_missing_header_is_inferred_and_lines_keep_their_numbers():
+    decoded = decode(HEADERLESS + "815|x|RUNNING|2026-03-14T11:00:00|Unknown|gpu[9-1]\n")
+    assert all_rows(decoded) == all_rows(decode(JOBS))
+    assert "NodeList is column 6" in decoded.warnings[0]
+    assert [line for line, _ in reasons(decoded)] == [5]
+
+
+def test_ambiguous_columns_need_the_option():
+    text = "812|2026-03-14T09:00:00|2026-03-14T10:00:00|2026-03-14T11:00:00|gpu[1-2]\n"
+    with pytest.raises(InputError, match=r"read\.sacct_format"):
+        decode(text)
+    assert (
+        cells(decode(text, options={"sacct_format": "JobID,Submit,Start,End,NodeList%80"}), "placements", "start")
+        == [TEN] * 2
+    )
+
+
+def test_host_lists():
+    assert expand("n[008-010,07],m3,r[1-2]u[9-10].ib") == [
+        "n008", "n009", "n010", "n07", "m3", "r1u9.ib", "r1u10.ib", "r2u9.ib", "r2u10.ib",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("hostlist", ["n[1-", "gpu[001-00+", "n[0-999999999]", "a[0-999]b[0-999]c[0-999]", "n[1--2]"])
+def test_bad_and_huge_host_lists_are_refused(hostlist):
+    with pytest.raises(ValueError, match=r"cut short|not a|more than"):
+        expand(hostlist)
+
+
+def test_many_large_jobs_pass_the_size_limit():
+    with pytest.raises(LimitError):
+        decode(JOBS + "9|x|RUNNING|2026-03-14T11:00:00|Unknown|n[1-5000]\n" * 3, limits=Limits(max_bytes=10**6))

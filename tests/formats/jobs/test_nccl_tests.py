@@ -1,0 +1,149 @@
+import gzip
+import json
+import re
+
+import pytest
+
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.formats import registry
+from tailwatch_pipelines.formats.base import Limits, NoTelemetryError
+from tests.formats.reading import NOW, TEN, all_rows, cells, decode, reasons, sample
+
+LOG = sample("nccl-tests").decode()
+UNNAMED = re.sub(".*Collective test.*\n", "", LOG)
+START = UNNAMED[: UNNAMED.index("#       size")]
+REPORT = sample("nccl-tests-json")
+SECRET = b"hf_not_a_real_secret"
+
+
+def log(titles, row):
+    return f"{START}# size count type {titles}\n 1048576 65536 float {row}\n"
+
+
+def test_a_run_gives_collectives_hosts_and_settings():
+    decoded = decode(LOG, job="burn-in")
+    (run,) = set(cells(decoded, "collectives", "run"))
+    assert cells(decoded, "collectives", "op", "bytes", "duration_us", "nranks", "variant", "time", "time_guessed")[
+        :2
+    ] == [
+        ("AllReduce", 1048576, 100, 4, None, NOW, True),
+        ("AllReduce", 1048576, 99, 4, "in-place", NOW, True),
+    ]
+    assert cells(decoded, "placements", "job", "host", "run") == [("burn-in", "gpu01", run), ("burn-in", "gpu02", run)]
+    assert cells(decoded, "settings", "device", "key", "value", "run")[:2] == [
+        ("gpu01", "nccl", "2.28.7", run),
+        ("gpu01", "NCCL_IB_QPS_PER_CONNECTION", "4", run),
+    ]
+    assert decoded.stamped
+
+
+def test_a_run_is_known_by_its_content():
+    runs = cells(decode(LOG + LOG.replace("100.00", "101.00"), source="x/y.log"), "collectives", "run")
+    assert runs[0] == cells(decode(LOG), "collectives", "run")[0] != runs[-1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        re.sub("(?m)^", " 0: ", LOG),
+        re.sub("(?m)^|(?<=-1)(?= )", "[1,0]<stdout>:", LOG),
+        re.sub("(?m)^|(?<=-1)(?= )", "[0]", LOG),
+        re.sub("(?m)^", "gpu01: ", LOG),
+        "".join(f"2026-03-14T10:00:{n:02}Z {line}\n" for n, line in enumerate(LOG.splitlines())),
+        LOG.replace("-1   160.00", "-1gpu02:5201:5260 [0] NCCL INFO Connected all rings\n   160.00"),
+        LOG.replace("     2097152  ", "Warning: Permanently added 'gpu02' to the known hosts.\n     2097152  "),
+        "+ export NCCL_API_TOKEN=abc\n" + "task 0: cpu-bind set\n" * 4_000 + LOG,
+    ],
+    ids=["srun", "Open MPI", "MPICH", "pdsh", "kubectl", "cut row", "foreign line", "long preamble"],
+)
+def test_launchers_and_other_programs_change_nothing(text):
+    decoded = decode(text)
+    assert (all_rows(decoded), decoded.rejects) == (all_rows(decode(LOG)), [])
+
+
+@pytest.mark.parametrize(
+    ("titles", "row"),
+    [
+        ("time algbw busbw error time algbw busbw error", "1.6e+07 0.1 0.1 2e-07 7.5 0.1 0.1 N/A"),
+        ("root time algbw busbw error time algbw busbw error", "0 1.6e+07 0.1 0.1 0e+00 7.5 0.1 0.1 0e+00"),
+        ("redop time algbw busbw error time algbw busbw error", "16000000 0.1 0.1 0e+00 7.5 0.1 0.1 0e+00"),
+        (
+            "redop root time algbw busbw #wrong i_min i_max i_p99 i_cv% time algbw busbw #wrong i_min i_max i_p99 i_cv%",
+            "sum -1 1.6e+07 0.1 0.1 0 1 2 3 4 7.5 0.1 0.1 0 1 2 3 4",
+        ),
+    ],
+    ids=["no redop", "root only", "blank redop", "per-iteration"],
+)
+def test_other_layouts(titles, row):
+    assert cells(decode(log(titles, row)), "collectives", "duration_us") == [16e6, 7.5]
+
+
+def test_trailing_columns():
+    usual, row = "redop root time algbw busbw #wrong time algbw busbw #wrong", "sum -1 5 1 1 0 6 1 1 0"
+    stamped = decode(log(f"{usual} timestamp", f"{row} 2026-03-14 10:00:00"))
+    assert (cells(stamped, "collectives", "time", "time_guessed"), stamped.stamped) == ([(TEN, None)] * 2, False)
+    rccl = decode(
+        "RCCL version : 2.28.3-HEAD:abc\n"
+        + log(f"{usual} algo proto nchannels", f"{row} RING LL128 32").partition("\n")[2]
+    )
+    assert cells(rccl, "collectives", "algo", "proto")[0] == ("RING", "LL128")
+    assert ("nccl", "2.28.3") in cells(rccl, "settings", "key", "value")
+
+
+def test_cpu_time_is_not_taken_for_latency():
+    with pytest.raises(InputError, match="-C 1"):
+        decode(LOG.replace("  time", "cputime"))
+
+
+def test_the_operation_of_a_log_that_names_none():
+    gather = log("redop root time algbw busbw #wrong time algbw busbw #wrong", "none -1 100 10.0 7.5 0 100 10.0 7.5 0")
+
+    def op(text, **arguments):
+        return cells(decode(text, **arguments), "collectives", "op")[0]
+
+    assert op("+ mpirun ./build/alltoall_perf -b 8\n" + gather) == "AllToAll"
+    assert op(gather, source="run/r4_allgather.log") == "AllGather"
+    assert op(gather, options={"op": "alltoall"}) == "AllToAll"
+    assert op(UNNAMED) == op(UNNAMED, source="all_gather.log") == "AllReduce"
+    assert op(gather) == "Unknown"
+    assert "read.op" in decode(gather).warnings[0]
+
+
+def test_split_communicators_are_not_counted_together():
+    assert cells(decode(re.sub(r"(Rank  [13] Group  )0", r"\g<1>1", LOG)), "collectives", "nranks")[0] == 2
+
+
+def test_a_failed_run_does_not_spoil_the_next():
+    failed = LOG[: LOG.index("     1048576   ")].replace("all_reduce", "sendrecv")
+    decoded = decode(failed + LOG)
+    assert (set(cells(decoded, "collectives", "op")), decoded.accepted) == ({"AllReduce"}, 12)
+    assert decoded.warnings == ["the run at line 3 has no results: it failed or hung"]
+    with pytest.raises(NoTelemetryError, match="failed or hung"):
+        decode(failed)
+
+
+def test_a_cut_row_is_set_aside():
+    assert reasons(decode(LOG[: LOG.index("   251.00")])) == [(17, "the row is cut short")]
+
+
+def test_the_json_report():
+    decoded = decode(REPORT, options={"timezone": "Europe/London"})
+    assert cells(decoded, "collectives", "time", "op", "nranks", "duration_us", "variant") == [
+        (TEN, "AllGather", 4, 80.5, None),
+        (TEN, "AllGather", 4, 79, "in-place"),
+        (TEN, "AllGather", 4, 120, "in-place"),
+    ]
+    assert cells(decoded, "settings", "key", "value") == [("nccl", "2.29.2")] * 2
+
+
+def test_the_environment_is_in_no_row_reject_or_kept_input():
+    report = json.loads(REPORT)
+    report["results"][0]["size"] = "large"
+    decoded = decode(json.dumps(report))
+    assert decoded.rejected == 1
+    assert SECRET.decode() not in repr((all_rows(decoded), decoded.rejects, decoded.skipped, decoded.understood))
+    cut = REPORT[: REPORT.index(SECRET) + len(SECRET)]
+    for unreadable in (cut, REPORT[:-9], gzip.compress(REPORT[:-9]), REPORT[:-9].decode().encode("utf-16")):
+        kept = registry.without_secrets(unreadable, Limits())
+        assert b"all_gather_perf" in kept
+        assert SECRET not in kept
