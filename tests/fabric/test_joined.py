@@ -88,9 +88,9 @@ def test_gpu_samples_and_timings_get_their_job():
     assert column(joined_view, "timings", "job", job=["a"]) == ["a"]
 
 
-def test_the_job_label_of_gpu_samples_places_a_job():
-    gpus = [{"time": t, "host": "n1", "gpu": 3, "job": "a" if t < 60 else "b"} for t in range(0, 121, 30)]
-    filled = view(gpus=gpus, collectives=[inspected("n1", t) for t in (10, 100, 900)]).read("collectives")
+def test_job_labels_that_overlap_by_their_hold_hand_the_gpu_over():
+    labels = [placed("a" if t < 60 else "b", "n1", t, t + 60, gpu=3) for t in range(0, 121, 30)]
+    filled = view(placements=labels, collectives=[inspected("n1", t) for t in (10, 70, 900)]).read("collectives")
     assert filled.sort("time").select("job", "gpu").rows() == [("a", 3), ("b", 3), ("unknown", None)]
 
 

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import polars as pl
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from tailwatch_pipelines.fabric import spellings
 from tailwatch_pipelines.options import Options
@@ -24,11 +24,11 @@ PORTS_SCHEMA = {
 
 
 class IdentityOptions(Options):
-    devices: dict[str, str] = {}
+    devices: dict[str, str] = Field(default={})
     """Other names of a device, each mapped to the name to use: `"10.0.0.7" = "leaf7"`."""
-    device_patterns: dict[str, str] = {}
+    device_patterns: dict[str, str] = Field(default={})
     """Regular expressions that match a whole name, each mapped to the name to use: `'(.+)-mgmt' = '\\1'`."""
-    ports: dict[str, dict[str, str]] = {}
+    ports: dict[str, dict[str, str]] = Field(default={})
     """For a device or a glob of devices, other names of its ports: `"gpu-*" = { "HCA-1" = "mlx5_0" }`."""
     ranks_in_gpu_order: bool = False
     """Whether a job's ranks on a host take its GPUs in order, as under torchrun. Off, because no record shows it,
@@ -76,6 +76,21 @@ def resolve(mentions: pl.DataFrame, guids: pl.DataFrame, netdevs: pl.DataFrame, 
     devices = _device_names(sources, {name: owner for name, (owner, _) in owners.items()}, mentions, options)
     adapters = {name: port for name, (_, port) in owners.items() if port is not None}
     return Identity(devices, _port_names(mentions, devices, adapters, netdevs, options))
+
+
+def known_as(
+    device: str, port: str | None, known: Sequence[tuple[str, str]], options: IdentityOptions
+) -> tuple[str, str | None]:
+    """A name that someone typed, as it is spelled among the `known` devices and ports."""
+    mentions = pl.DataFrame(
+        [(device, port, SETTING), *((*name, PLAN) for name in known)], MENTIONS_SCHEMA, orient="row"
+    )
+    guids, netdevs = (
+        pl.DataFrame(schema=dict.fromkeys(columns, TEXT))
+        for columns in (("guid", "device", "port"), ("device", "port", "netdev"))
+    )
+    named = resolve(mentions, guids, netdevs, options).renamed(mentions.head(1), "device", "port")
+    return named["device"][0], named["port"][0]
 
 
 def _guid_owners(sources: Mapping[str, int], guids: pl.DataFrame) -> dict[str, tuple[str, str | None]]:

@@ -67,7 +67,11 @@ class JoinedHistory:
     def names(self) -> pl.DataFrame:
         if self._consistent:
             return self._sent_names
-        return self._identity.renamed(self._sent_names, "device", "port").unique()
+        return self.renamed(self._sent_names).unique()
+
+    def renamed(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Give the names to use to a frame's `device` column and, if it has one, its `port` column."""
+        return self._identity.renamed(frame, "device", "port" if "port" in frame.columns else None)
 
     @cached_property
     def _sent_names(self) -> pl.DataFrame:
@@ -147,7 +151,7 @@ class JoinedHistory:
     def _placed(self, record: RecordName, span: Span, wanted: Sequence[str], where: Where) -> pl.DataFrame:
         """Rows with their job and GPU filled in: all that match `where`, and perhaps more."""
         by_rank = record == "collectives" and self._options.ranks_in_gpu_order
-        if self._sent_placements.is_empty() and (record == "gpus" or not self._has_gpu_samples):
+        if self._tenancies.is_empty():
             return self._named(record, span, list(dict.fromkeys([*wanted, *where])), where)
         needed = list(dict.fromkeys([*wanted, *where, *PLACED[record], *(("comm", "rank", "pid") if by_rank else ())]))
         # Filtering by rank or communicator first would hide the order of a host's ranks.
@@ -158,10 +162,6 @@ class JoinedHistory:
             jobs = early.pop("job")
             rows = pl.concat([rows, self._unplaced(record, span, needed, early, jobs)])
         return self._filled(record, rows, fill_gpu="gpu" in wanted or "gpu" in where)
-
-    @cached_property
-    def _has_gpu_samples(self) -> bool:
-        return "gpus" in self._sent_names["record"]
 
     def _unplaced(
         self, record: RecordName, span: Span, columns: Sequence[str], where: Where, jobs: Sequence[str] | Sequence[int]
@@ -190,24 +190,12 @@ class JoinedHistory:
         first, last = open_rows.select(first=pl.col("time").min(), last=pl.col("time").max()).row(0)
         span = Span(first, last + timedelta(microseconds=1))
         held = placement.during(self._tenancies, span)
-        if record != "gpus" and self._has_gpu_samples:
-            held = pl.concat([held, self._labels(span, open_rows["host"].unique().to_list(), held)])
         if held.is_empty():
             return rows.select(columns)
         filled = placement.with_placements(open_rows, held)
         if record == "collectives" and self._options.ranks_in_gpu_order:
             filled = placement.with_gpus_in_rank_order(filled, held)
         return pl.concat([rows.filter(~mask), filled]).select(columns)
-
-    def _labels(self, span: Span, hosts: list[str], placed: pl.DataFrame) -> pl.DataFrame:
-        """What the job labels of GPU samples add to the placements: other hosts, and the GPUs of a placed job."""
-        around = span.widened(placement.LABEL_HOLDS, placement.LABEL_HOLDS)
-        labels = placement.labelled_tenancies(self._named("gpus", around, PLACED["gpus"], {"host": hosts}))
-        unplaced = labels.join(placed, on="host", how="anti")
-        within = labels.join(placed.filter(pl.col("gpu").is_null()), on=["job", "host"]).with_columns(
-            start=pl.max_horizontal("start", "start_right"), end=pl.min_horizontal("end", "end_right")
-        )
-        return pl.concat([unplaced, within.select(labels.columns)])
 
     def _changes(self, span: Span) -> pl.DataFrame:
         changes = self._sent.read("changes", span)

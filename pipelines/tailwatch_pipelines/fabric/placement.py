@@ -6,22 +6,34 @@ import polars as pl
 
 from tailwatch_pipelines.history import LATEST, Span
 
-# GPU exporters refresh every 30 s by default, so a job label is believed for two such periods around its samples.
-LABEL_HOLDS = timedelta(minutes=1)
+# A GPU's job label vouches for a minute beyond its sample, so a job seems to overlap its successor by that much.
+HANDOVER = timedelta(minutes=1)
 
 
 def tenancies(placements: pl.DataFrame) -> pl.DataFrame:
-    """Placements of real jobs as (job, host, gpu, start, end), each once and with an end.
+    """Placements of real jobs as (job, host, gpu, start, end), with an end, and one row for each unbroken stay.
 
-    An open placement ends when another job is placed on its host or GPU; a job sent first as running and
-    then as finished has that end.
+    A job sent first as running and then as finished has that end. An open placement ends when another job is placed
+    on its host or GPU.
     """
-    held = (
-        placements.filter(pl.col("run").is_null())
-        .group_by("job", "host", "gpu", "start")
-        .agg(pl.col("end").max())
-        .with_row_index("placement")
+    stay = ("job", "host", "gpu")
+    held = placements.filter(pl.col("run").is_null()).group_by(*stay, "start").agg(pl.col("end").max())
+    after_a_gap = (pl.col("start") > pl.col("end").cum_max().shift()).fill_null(True)
+    stays = (
+        _closed(held)
+        .sort("start")
+        .with_columns(visit=after_a_gap.cum_sum().over(stay))
+        .group_by(*stay, "visit")
+        .agg(pl.col("start").min(), pl.col("end").max())
+        .sort("start", "job")
     )
+    successor = pl.col("start").shift(-1).over("host", "gpu")
+    handed_over = successor.is_between(pl.max_horizontal("start", pl.col("end") - HANDOVER), "end", closed="right")
+    return stays.select(*stay, "start", end=pl.when(handed_over).then(successor).otherwise("end"))
+
+
+def _closed(held: pl.DataFrame) -> pl.DataFrame:
+    held = held.with_row_index("placement")
     same_gpu = (pl.col("gpu") == pl.col("gpu_next")).fill_null(True)
     successors = (
         held.filter(pl.col("end").is_null())
@@ -30,28 +42,13 @@ def tenancies(placements: pl.DataFrame) -> pl.DataFrame:
         .group_by("placement")
         .agg(superseded=pl.col("start_next").min())
     )
-    return held.join(successors, on="placement", how="left").select(
-        "job", "host", "gpu", "start", end=pl.coalesce("end", "superseded", pl.lit(LATEST))
+    return held.join(successors, on="placement", how="left").with_columns(
+        end=pl.coalesce("end", "superseded", pl.lit(LATEST))
     )
 
 
 def during(held: pl.DataFrame, span: Span) -> pl.DataFrame:
     return held.filter(pl.col("start") < span.end, pl.col("end") > span.start)
-
-
-def labelled_tenancies(gpus: pl.DataFrame) -> pl.DataFrame:
-    """The same, from the job labels of GPU samples. Half of the gap to another job's samples goes to each."""
-    gpu = ("host", "gpu")
-    seen = gpus.drop_nulls("job").group_by("job", *gpu).agg(first=pl.col("time").min(), last=pl.col("time").max())
-    before = (pl.col("first") - pl.col("last").shift().over(gpu)) / 2
-    after = (pl.col("first").shift(-1).over(gpu) - pl.col("last")) / 2
-    least, most = pl.lit(timedelta(microseconds=1)), pl.lit(LABEL_HOLDS)
-    return seen.sort("first").select(
-        "job",
-        *gpu,
-        start=pl.col("first") - before.clip(least, most).fill_null(most),
-        end=pl.col("last") + after.clip(least, most).fill_null(most),
-    )
 
 
 def with_placements(rows: pl.DataFrame, held: pl.DataFrame) -> pl.DataFrame:

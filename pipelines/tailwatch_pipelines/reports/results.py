@@ -1,5 +1,6 @@
-"""What the audit and coverage reports say, as the API gives it."""
+"""What the audit, inventory and coverage reports say, as the API gives it."""
 
+from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel
@@ -16,6 +17,85 @@ class Finding(BaseModel):
     peer_port: str | None = None
     message: str
     fix: str
+    # The same for findings that differ only in their place, and that place in a few words.
+    title: str = ""
+    brief: str = ""
+    rack: str | None = None
+    cable: str | None = None
+    optic: str | None = None
+    # Every device concerned, where the finding stands for several.
+    devices: list[str] = []
+    # When the service first found it.
+    start: datetime | None = None
+
+
+class LeafCapacity(BaseModel):
+    """Ratios are of host bandwidth over uplink bandwidth, or of link counts where speeds are unknown.
+
+    A ratio is null where no uplink is left.
+    """
+
+    device: str
+    host_links: int
+    uplinks: int
+    host_gbps: float | None
+    uplink_gbps: float | None
+    oversubscription: float | None
+    after_link_failure: float | None
+    after_spine_failure: float | None
+    worst_spine: str | None
+
+
+class AuditReport(BaseModel):
+    findings: list[Finding]
+    leaves: list[LeafCapacity]
+    links: int
+    switches: int
+    hosts: int
+    # Management and storage hosts, and adapters without a host name. They are not held to the rails.
+    other_hosts: int
+    not_checked: list[str]
+
+
+class Attachment(BaseModel):
+    """One NIC: its GPUs, its switch port and the jobs that use it."""
+
+    host: str
+    nic: str
+    gpus: list[int]
+    switch: str
+    port: str
+    speed_gbps: float | None
+    rail: str | None
+    plane: str | None
+    rack: str | None
+    cable: str | None
+    optic: str | None
+    jobs: list[str]
+
+
+class Inventory(BaseModel):
+    at: datetime
+    items: list[Attachment]
+    # How many match, of which `items` holds the first.
+    total: int
+    note: str | None = None
+
+
+class DrainedJob(BaseModel):
+    job: str
+    # "attached": it has NICs on the switch. "transit": its traffic may cross the switch.
+    effect: Literal["attached", "transit"]
+    hosts: list[str]
+
+
+class Drain(BaseModel):
+    at: datetime
+    device: str
+    jobs: list[DrainedJob]
+    hosts: list[str]
+    # The leaves below it, as they would be without it.
+    leaves: list[LeafCapacity]
 
 
 class Gap(BaseModel):
@@ -25,3 +105,35 @@ class Gap(BaseModel):
     device: str | None = None
     message: str
     fix: str
+    # Every device concerned, where the gap stands for several.
+    devices: list[str] = []
+
+
+class Sampling(BaseModel):
+    """How often some devices report a kind of value, and how often the value is really renewed."""
+
+    record: str
+    signal: str
+    devices: int
+    interval_seconds: float
+    refresh_seconds: float | None = None
+
+
+class Completeness(BaseModel):
+    """A job's collective records, against what the gaps in its sequence numbers imply."""
+
+    job: str
+    records: int
+    expected: int
+    share: float
+
+
+class Coverage(BaseModel):
+    start: datetime | None
+    end: datetime | None
+    gpus: int
+    mapped_gpus: int
+    devices: int
+    sampling: list[Sampling]
+    collectives: list[Completeness]
+    gaps: list[Gap]

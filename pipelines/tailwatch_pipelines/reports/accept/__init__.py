@@ -1,0 +1,1 @@
+"""Does a cluster or a period meet the limits in a file?"""

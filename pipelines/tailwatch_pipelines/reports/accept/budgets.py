@@ -1,0 +1,103 @@
+"""Errors, drops and pauses of the worst port, against their budgets."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from tailwatch_pipelines.fabric.rates import SATURATES_AT
+from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.records import REAL, TEXT
+from tailwatch_pipelines.reports.accept.criteria import Budgets
+from tailwatch_pipelines.reports.accept.durations import named
+from tailwatch_pipelines.reports.accept.results import Outcome, judged
+from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps
+from tailwatch_pipelines.reports.wording import counted
+
+# The counters behind each budget, which overlap and so are not added, and the factor from their rate a second.
+COUNTED = {
+    "max_errors_per_hour": (("rx_errors", "crc_errors", "symbol_errors", "fec_uncorrected"), 3600.0),
+    "max_drops_per_hour": (("drops",), 3600.0),
+    "max_retransmits_per_hour": (("retransmits",), 3600.0),
+    "max_flaps_per_hour": (("link_flaps",), 3600.0),
+    "max_pause_frames_per_hour": (("pause_rx_frames", "pause_tx_frames"), 3600.0),
+    "max_paused_share": (("pause_rx_us", "pause_tx_us"), 1e-6),
+}
+_TOTALS = {"device": TEXT, "port": TEXT, "queue": TEXT, "counter": TEXT, "increase": REAL, "seconds": REAL}
+
+
+def port_rates(
+    history: History, span: Span, counters: Sequence[str], devices: Sequence[str] | None = None
+) -> pl.DataFrame:
+    """Each (device, port, counter) with its mean `rate` a second: the port's own, or its queues' if that is more."""
+    series = ("device", "port", "queue", "counter")
+    totals = pl.DataFrame(schema=_TOTALS)
+    for increases in increases_in_steps(history, span, counters, None if devices is None else {"device": devices}):
+        parts = [
+            increases.drop_nulls(name)
+            .group_by(*series[:3], counter=pl.lit(name))
+            .agg(increase=pl.col(name).sum(), seconds=pl.col(f"{name}_seconds").sum())
+            for name in counters
+            if name in increases.columns
+        ]
+        totals = pl.concat([totals, *parts]).group_by(series).sum()
+    rate, whole = pl.col("increase") / pl.col("seconds"), pl.col("queue").is_null()
+    # Priorities are paused at the same time, so their times do not add up.
+    queues = (
+        pl.when(pl.col("counter").first().str.ends_with("_us")).then(rate.max()).otherwise(rate.filter(~whole).sum())
+    )
+    return totals.group_by("device", "port", "counter").agg(rate=pl.max_horizontal(rate.filter(whole).max(), queues))
+
+
+def _saturated(history: History, span: Span, counters: Sequence[str]) -> pl.DataFrame:
+    sticky = [name for name in counters if name in SATURATES_AT]
+    highest = pl.DataFrame(schema={"device": TEXT, "port": TEXT, "counter": TEXT})
+    if not sticky:
+        return highest
+    steps = read_in_steps(history, "ports", span, ["device", "port", *sticky])
+    if not (parts := [rows.group_by("device", "port").max() for rows in steps]):
+        return highest
+    peaks = pl.concat(parts).group_by("device", "port").max()
+    return pl.concat(
+        peaks.filter(pl.col(name).is_in(list(SATURATES_AT[name]))).select("device", "port", counter=pl.lit(name))
+        for name in sticky
+    )
+
+
+def budget_outcomes(history: History, span: Span, budgets: Sequence[Budgets]) -> list[Outcome]:
+    counters = sorted({name for wanted in budgets for criterion in wanted.limits() for name in COUNTED[criterion][0]})
+    if not counters:
+        return []
+    rates, stuck = port_rates(history, span, counters), _saturated(history, span, counters)
+    return [
+        _outcome(
+            wanted.device,
+            criterion,
+            limit,
+            named(rates, "device", wanted.device),
+            named(stuck, "device", wanted.device),
+        )
+        for wanted in budgets
+        for criterion, limit in wanted.limits().items()
+    ]
+
+
+def _outcome(devices: str, criterion: str, limit: float, rates: pl.DataFrame, stuck: pl.DataFrame) -> Outcome:
+    counters, factor = COUNTED[criterion]
+    subject, ours = f"ports of {devices}", pl.col("counter").is_in(counters)
+    ports = (
+        rates.filter(ours)
+        .with_columns(pl.col("rate") * factor)
+        .sort("rate", "device", "port", "counter", descending=[True, False, False, False])
+        .unique(["device", "port"], keep="first", maintain_order=True)
+    )
+    over, unknown = ports.filter(pl.col("rate") > limit).height, stuck.filter(ours).sort("device", "port")
+    if unknown.height and not over:
+        device, port, counter = unknown.row(0)
+        return judged("budgets", subject, criterion, limit, None, f"{device} {port} {counter} is stuck at its maximum")
+    if ports.is_empty():
+        return judged("budgets", subject, criterion, limit, None, f"no port has two samples of {' or '.join(counters)}")
+    device, port, counter, worst = ports.row(0)
+    detail = f"{over:,} of {counted(ports.height, 'port')} over" + (
+        f"; worst {device} {port} {counter}" if worst else ""
+    )
+    return judged("budgets", subject, criterion, limit, worst, detail)

@@ -1,0 +1,169 @@
+"""Slow nodes and slow groups in a sweep of benchmark runs over pairs of nodes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from itertools import combinations
+
+import numpy as np
+import polars as pl
+from scipy.cluster.hierarchy import fcluster, linkage
+
+from tailwatch_pipelines.collectives import bus_bandwidth_gbs
+from tailwatch_pipelines.reports.accept.criteria import SweepLimits
+from tailwatch_pipelines.reports.accept.results import Outcome, Pair, SlowNode, Sweep, judged
+from tailwatch_pipelines.reports.wording import counted, listed, natural
+
+FEWEST_PAIRS = 3
+# A node must fall short by this many times the usual spread between nodes, however small the limit is.
+SPREADS = 4
+Speeds = Mapping[tuple[str, str], float]
+
+
+def sweeps(whole: pl.DataFrame, placements: pl.DataFrame, wanted: SweepLimits) -> list[Sweep]:
+    """One for each operation and rank count that was run on several pairs."""
+    hosts = (
+        placements.drop_nulls("run")
+        .group_by("run")
+        .agg(hosts=pl.col("host").unique())
+        .filter(pl.col("hosts").list.len() == 2)
+    )
+    like = ("op", "nranks")
+    runs = (
+        whole.join(hosts, on="run")
+        .with_columns(busbw_gbs=bus_bandwidth_gbs(pl.col("transfer_us")))
+        # Where the log names no operation, the factor to bus bandwidth is unknown, but the same for every pair.
+        .with_columns(pl.coalesce("busbw_gbs", pl.col("bytes") / pl.col("transfer_us") / 1e3))
+        .filter(pl.col("busbw_gbs").is_finite(), pl.col("busbw_gbs") > 0)
+        # Runs are compared over the sizes that most have. One that broke off has no result.
+        .filter(2 * pl.col("run").n_unique().over(*like, "bytes") > pl.col("run").n_unique().over(like))
+        .filter(pl.col("bytes").n_unique().over(*like, "run") == pl.col("bytes").n_unique().over(like))
+        .group_by(*like, "run")
+        .agg(pl.col("busbw_gbs").mean(), pl.col("hosts").first())
+        .sort(like)
+    )
+    found = []
+    for own in runs.partition_by(like):
+        repeats: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        for pair, speed in own.select("hosts", "busbw_gbs").iter_rows():
+            one, other = sorted(pair, key=natural)
+            repeats[one, other].append(speed)
+        if len(repeats) >= FEWEST_PAIRS:
+            speeds = {pair: float(np.median(values)) for pair, values in repeats.items()}
+            found.append(_sweep(own["op"][0], own["nranks"][0], speeds, wanted))
+    return found
+
+
+def _sweep(op: str, nranks: int | None, speeds: Speeds, wanted: SweepLimits) -> Sweep:
+    hosts = sorted({host for pair in speeds for host in pair}, key=natural)
+    # A pair is as slow as its slower node or its path, so a node's best pair shows the node.
+    best: dict[str, float] = {}
+    for pair, speed in speeds.items():
+        best |= {host: max(speed, best.get(host, 0.0)) for host in pair}
+    healthy = float(np.quantile(list(best.values()), 0.75, method="higher"))
+    spread = float(
+        np.median(
+            [1 - speed / healthy for speed in best.values() if speed >= (1 - wanted.max_pair_shortfall) * healthy]
+        )
+    )
+    slow = {host for host in hosts if 1 - best[host] / healthy > max(wanted.max_node_shortfall, SPREADS * spread)}
+    # Against what its own nodes can do, so that a slow node does not also look like a group.
+    paths = {pair: speed / min(best[host] for host in pair) for pair, speed in speeds.items()}
+    groups = _groups([host for host in hosts if best[host] >= (1 - wanted.max_pair_shortfall) * healthy], paths, wanted)
+    group_of = {host: index for index, group in enumerate(groups) for host in group}
+    between = {
+        (a, b): speed
+        for (a, b), speed in speeds.items()
+        if a in group_of and b in group_of and group_of[a] != group_of[b]
+    }
+    pairs = [Pair(hosts=pair, busbw_gbs=speeds[pair]) for pair in combinations(hosts, 2) if pair in speeds]
+    return Sweep(
+        op=op,
+        nranks=nranks,
+        hosts=hosts,
+        healthy_busbw_gbs=healthy,
+        slow_nodes=_slow_nodes(slow, speeds, best, healthy),
+        groups=groups,
+        between_groups_busbw_gbs=float(np.median(list(between.values()))) if between else None,
+        slow_pairs=[p for p in pairs if p.hosts not in between and 1 - paths[p.hosts] > wanted.max_pair_shortfall],
+        missing_pairs=[pair for pair in combinations(hosts, 2) if pair not in speeds]
+        if _is_dense(hosts, speeds)
+        else [],
+        pairs=pairs,
+    )
+
+
+def _is_dense(hosts: list[str], speeds: Speeds) -> bool:
+    return 2 * len(speeds) > len(hosts) * (len(hosts) - 1) / 2
+
+
+def _slow_nodes(slow: set[str], speeds: Speeds, best: Mapping[str, float], healthy: float) -> list[SlowNode]:
+    """A node is shown slow by a partner that is fast with others. Without one, it shares the blame with its partners."""
+    proven = {host for pair in speeds for host in pair if host in slow and not slow.issuperset(pair)}
+    doubtful = [pair for pair in speeds if slow.issuperset(pair) and proven.isdisjoint(pair)]
+    suspects = [[host] for host in sorted(proven, key=natural)] + [list(pair) for pair in sorted(doubtful)]
+    return [SlowNode(hosts=hosts, shortfall=1 - max(best[host] for host in hosts) / healthy) for hosts in suspects]
+
+
+def _groups(hosts: list[str], paths: Speeds, wanted: SweepLimits) -> list[list[str]]:
+    among = set(hosts)
+    shortfalls = {pair: 1 - share for pair, share in paths.items() if among.issuperset(pair)}
+    if len(hosts) < 4 or not _is_dense(hosts, shortfalls):
+        return []
+    # A pair without a result counts as just fast enough, so that it neither makes a group nor breaks one.
+    distances = [shortfalls.get(pair, wanted.max_pair_shortfall / 2) for pair in combinations(hosts, 2)]
+    labels = fcluster(linkage(distances, "average"), wanted.max_pair_shortfall, "distance")
+    groups: defaultdict[int, list[str]] = defaultdict(list)
+    for host, label in zip(hosts, labels, strict=True):
+        groups[label].append(host)
+    sets = [group for group in groups.values() if len(group) > 1]
+    return sorted(sets, key=lambda group: -len(group)) if len(sets) > 1 else []
+
+
+def sweep_outcomes(sweep: Sweep, wanted: SweepLimits) -> list[Outcome]:
+    subject, healthy = f"{sweep.op} on {counted(len(sweep.hosts), 'node')}", sweep.healthy_busbw_gbs
+    nodes = [
+        judged("sweep", f"{sweep.op} {' or '.join(node.hosts)}", "max_node_shortfall", wanted.max_node_shortfall, node.shortfall,
+               f"{node.shortfall:.0%} slow even in its best pair, against {healthy:.1f} GB/s")
+        for node in sweep.slow_nodes
+    ]  # fmt: skip
+    paths = [
+        judged("sweep", f"{sweep.op} {listed(pair.hosts)}", "max_pair_shortfall", wanted.max_pair_shortfall,
+               1 - pair.busbw_gbs / healthy, f"{pair.busbw_gbs:.1f} GB/s against {healthy:.1f}; each is faster with others")
+        for pair in sweep.slow_pairs
+    ]  # fmt: skip
+    if (between := sweep.between_groups_busbw_gbs) is not None:
+        sizes = " and ".join(str(len(group)) for group in sweep.groups)
+        detail = f"{len(sweep.groups)} groups, of {sizes} nodes: {between:.1f} GB/s between them against {healthy:.1f}"
+        paths.insert(
+            0, judged("sweep", subject, "max_pair_shortfall", wanted.max_pair_shortfall, 1 - between / healthy, detail)
+        )
+    best = {host: max(pair.busbw_gbs for pair in sweep.pairs if host in pair.hosts) for host in sweep.hosts}
+    if not nodes:
+        worst = 1 - min(best.values()) / healthy
+        noisy = worst > wanted.max_node_shortfall
+        why = (
+            "the nodes differ by more than the limit, but none stands out; repeat the runs" if noisy else "no slow node"
+        )
+        nodes = [
+            judged("sweep", subject, "max_node_shortfall", wanted.max_node_shortfall, None if noisy else worst, why)
+        ]
+    if not paths:
+        worst = max(1 - pair.busbw_gbs / min(best[host] for host in pair.hosts) for pair in sweep.pairs)
+        paths = [
+            judged("sweep", subject, "max_pair_shortfall", wanted.max_pair_shortfall, worst, "no slow group or pair")
+        ]
+    if wanted.max_missing_pairs is None:
+        return nodes + paths
+    missing = len(sweep.hosts) * (len(sweep.hosts) - 1) // 2 - len(sweep.pairs)
+    return [
+        *nodes,
+        *paths,
+        judged("sweep", subject, "max_missing_pairs", wanted.max_missing_pairs, missing, missing_text(sweep)),
+    ]
+
+
+def missing_text(sweep: Sweep) -> str:
+    """Runs that fail or hang point to a node too."""
+    failures = Counter(host for pair in sweep.missing_pairs for host in pair)
+    often = [f"{host} is in {count}" for host, count in failures.most_common(3) if count > 1]
+    return "; ".join([f"{counted(len(sweep.missing_pairs), 'pair')} without a result", *often]) if failures else ""

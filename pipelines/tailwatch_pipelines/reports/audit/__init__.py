@@ -1,0 +1,1 @@
+"""Is the fabric wired and set up as designed?"""

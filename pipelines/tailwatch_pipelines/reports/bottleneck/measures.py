@@ -1,0 +1,123 @@
+"""What each job's records say about its time, summed in bounded memory."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from tailwatch_pipelines.collectives import whole_collectives
+from tailwatch_pipelines.history import History, Span, Where
+from tailwatch_pipelines.records import GPU_RATIOS
+from tailwatch_pipelines.reports.windows import read_in_steps
+
+COLUMNS = ("time", "job", "op", "duration_us", "bytes", "comm", "seq", "rank", "nranks", "host", "gpu", "pid", "run")
+# A rank's number is its place in one communicator, so the GPU or the process identifies it better.
+WORKER = pl.when(pl.col("host").is_null()).then("rank").otherwise(pl.coalesce("gpu", "pid", "rank")).alias("worker")
+
+
+@dataclass
+class Measures:
+    """Shares and activities are ratios; None is not measured."""
+
+    in_collectives: float | None = None
+    across_nodes: float | None = None
+    waiting: float | None = None
+    workers: int | None = None
+    # Some rank of a communicator sent nothing, or named no host.
+    ranks_unplaced: bool = False
+    traced_compute: float | None = None
+    traced_comm: float | None = None
+    traced_idle: float | None = None
+    step_compute: float | None = None
+    util: float | None = None
+    sm_active: float | None = None
+    tensor_active: float | None = None
+    dram_active: float | None = None
+
+
+def measure(history: History, span: Span, where: Where | None) -> dict[str, Measures]:
+    jobs: dict[str, Measures] = {}
+    for table in (*_collectives(history, span, where), *_timings(history, span, where), *_gpus(history, span, where)):
+        for row in table.drop_nulls("job").iter_rows(named=True):
+            vars(jobs.setdefault(row.pop("job"), Measures())).update(row)
+    return jobs
+
+
+def _busy_us(rows: pl.DataFrame, name: str) -> pl.DataFrame:
+    """The length of the union of each worker's intervals: collectives on several streams overlap."""
+    worker = ["job", "host", "worker"]
+    covered = pl.col("end").cum_max().shift().over(worker)
+    fresh = (pl.col("end") - pl.max_horizontal("start", covered)).clip(0)
+    return rows.sort("start").with_columns(fresh.alias(name)).group_by(worker).agg(pl.col(name).sum())
+
+
+def _collectives(history: History, span: Span, where: Where | None) -> list[pl.DataFrame]:
+    workers, waits, communicator = [], [], ("job", "comm", "nranks")
+    seen = pl.struct("host", "worker").n_unique()
+    for step in read_in_steps(history, "collectives", span, [*COLUMNS, "time_guessed"], where):
+        start = pl.col("time").dt.epoch("us").cast(pl.Float64)
+        rows = step.filter(pl.col("run").is_null()).with_columns(WORKER, start=start, end=start + pl.col("duration_us"))
+        reach = rows.group_by(communicator).agg(
+            hosts=pl.col("host").n_unique(),
+            unplaced=pl.col("host").is_null().any() | (seen < pl.col("nranks").max()).fill_null(False),
+        )
+        rows = rows.join(reach, on=communicator, nulls_equal=True)
+        # Records that all bear the time at which they were written say nothing about wall-clock time.
+        timed = rows.filter(~pl.col("time_guessed").fill_null(False))
+        crossing = timed.filter((pl.col("hosts") > 1) | pl.col("unplaced"))
+        workers += [
+            rows.group_by("job", "host", "worker").agg(pl.col("unplaced").any()),
+            timed.group_by("job", "host", "worker").agg(pl.col("start").min(), pl.col("end").max()),
+            _busy_us(timed, "busy_us"),
+            _busy_us(crossing, "crossing_us"),
+        ]
+        whole = whole_collectives(rows).filter(pl.col("ranks_seen") > 1)
+        waits.append(whole.group_by("job").agg((pl.col("mean_us", "transfer_us") * pl.col("ranks_seen")).sum()))
+    if not workers:
+        return []
+    by_worker = (
+        pl.concat(workers, how="diagonal")
+        .group_by("job", "host", "worker")
+        .agg(
+            pl.col("busy_us", "crossing_us").sum(),
+            pl.col("unplaced").any(),
+            wall_us=pl.col("end").max() - pl.col("start").min(),
+        )
+    )
+    wall, mean = pl.col("wall_us").sum(), pl.col("mean_us").sum()
+    # One collective alone fills its own extent, whatever the job does.
+    measured = wall > pl.col("busy_us").sum()
+    return [
+        by_worker.group_by("job").agg(
+            in_collectives=pl.when(measured).then(pl.col("busy_us").sum() / wall),
+            across_nodes=pl.when(measured).then(pl.col("crossing_us").sum() / wall),
+            workers=pl.when(pl.col("worker").count() > 0).then(pl.len()),
+            ranks_unplaced=pl.col("unplaced").any(),
+        ),
+        pl.concat(waits).group_by("job").agg(waiting=pl.when(mean > 0).then(1 - pl.col("transfer_us").sum() / mean)),
+    ]
+
+
+def _timings(history: History, span: Span, where: Where | None) -> list[pl.DataFrame]:
+    parts = ("compute_us", "comm_us", "idle_us")
+    traced = pl.all_horizontal(pl.col(parts).is_not_null())
+    sums = [
+        rows.filter(pl.col("compute_us").is_not_null(), pl.col("name") != "checkpoint")
+        .group_by("job")
+        .agg(pl.col(parts).filter(traced).sum(), pl.col("duration_us").sum(), any_compute_us=pl.col("compute_us").sum())
+        for rows in read_in_steps(history, "timings", span, ["job", "name", "duration_us", *parts], where)
+    ]
+    if not sums:
+        return []
+    total, duration = pl.sum_horizontal(parts), pl.col("duration_us")
+    shares = {f"traced_{part.removesuffix('_us')}": pl.when(total > 0).then(pl.col(part) / total) for part in parts}
+    step_compute = pl.when(duration > 0).then((pl.col("any_compute_us") / duration).clip(0, 1))
+    return [pl.concat(sums).group_by("job").sum().select("job", step_compute=step_compute, **shares)]
+
+
+def _gpus(history: History, span: Span, where: Where | None) -> list[pl.DataFrame]:
+    sums = [
+        rows.group_by("job").agg(pl.col(GPU_RATIOS).sum(), pl.col(GPU_RATIOS).count().name.suffix("_samples"))
+        for rows in read_in_steps(history, "gpus", span, ["job", *GPU_RATIOS], where)
+    ]
+    means = [(pl.col(name) / pl.col(f"{name}_samples")).fill_nan(None) for name in GPU_RATIOS]
+    return [pl.concat(sums).group_by("job").sum().select("job", *means)] if sums else []

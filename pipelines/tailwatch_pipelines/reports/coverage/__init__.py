@@ -1,0 +1,1 @@
+"""What is and is not measured, mapped and in time."""

@@ -1,0 +1,94 @@
+"""Every gap in a recent stretch of each record, with its fix."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+
+import polars as pl
+
+from tailwatch_pipelines.fabric.placement import during, tenancies
+from tailwatch_pipelines.fabric.spellings import is_rdma_nic
+from tailwatch_pipelines.history import LATEST, History, Span
+from tailwatch_pipelines.records import RECORDS, RecordName
+from tailwatch_pipelines.reports.coverage import collectives, counters, joins, sampling
+from tailwatch_pipelines.reports.coverage.sources import source_gaps
+from tailwatch_pipelines.reports.occupancy import Wiring
+from tailwatch_pipelines.reports.results import Coverage, Gap
+from tailwatch_pipelines.reports.thresholds import ReportThresholds
+
+EXAMINED: tuple[RecordName, ...] = ("ports", "gpus", "collectives")
+WITHOUT: Mapping[RecordName, tuple[str, str]] = {
+    "ports": (
+        "no port counters have arrived, so no cause in the network can be found",
+        "Send gnmic, Telegraf or node_exporter data.",
+    ),
+    "collectives": (
+        "no collectives have arrived, so waiting cannot be told from transfer",
+        "Ship NCCL Inspector logs or profiler traces.",
+    ),
+    "gpus": ("no GPU activity has arrived, so idle GPUs and throttling go unseen", "Send dcgm-exporter's metrics."),
+    "links": (
+        "no cabling is known, so no port can be tied to a job",
+        "Load ibnetdiscover, LLDP, NetBox or a links CSV.",
+    ),
+}
+
+
+def coverage(
+    history: History,
+    windows: Mapping[RecordName, Span],
+    sources: pl.DataFrame,
+    now: datetime | None,
+    thresholds: ReportThresholds,
+) -> Coverage:
+    """`windows` has the stretch to read of each EXAMINED record that has samples; `source_gaps` explains the rest."""
+    rows = {name: history.read(name, windows[name]) if name in windows else RECORDS[name].empty() for name in EXAMINED}
+    ranks = rows["collectives"].filter(pl.col("run").is_null())
+    span = Span(min(s.start for s in windows.values()), max(s.end for s in windows.values())) if windows else None
+    wiring, names = Wiring(history, now or LATEST), history.names()
+    placed = during(tenancies(history.read("placements")), span or Span())
+    gpus = (
+        pl.concat(frame.select("host", "gpu") for frame in (rows["gpus"], ranks, placed)).drop_nulls().unique().rows()
+    )
+    unmapped = joins.unmapped_gpus(gpus, wiring)
+    measured, jobs = sampling.intervals(rows["ports"], rows["gpus"]), collectives.completeness(ranks)
+    hosts = wiring.layout.hosts | _hosts_by_their_samples(names)
+    offsets = collectives.clock_gaps(collectives.clock_offsets(ranks, thresholds), thresholds)
+    offset_hosts = {gap.device for gap in offsets if gap.device}
+    gaps = [
+        *_absent(history, windows),
+        *(
+            gap
+            for gap in source_gaps(sources, measured, now, thresholds)
+            if not (gap.kind == "clock_offset" and gap.device in offset_hosts)
+        ),
+        *joins.name_gaps(names, wiring.layout, thresholds),
+        *joins.host_label_gaps(rows["gpus"], thresholds),
+        *joins.gpu_gaps(unmapped, thresholds),
+        *counters.missing_counters(rows["ports"], hosts, set(names["device"]) - hosts, thresholds),
+        *counters.saturated_counters(rows["ports"], thresholds),
+        *counters.gpu_activity(rows["gpus"], thresholds),
+        *sampling.sampling_gaps(measured, thresholds),
+        *collectives.record_gaps(ranks, jobs, thresholds),
+        *offsets,
+    ]
+    return Coverage(
+        start=span.start if span else None,
+        end=span.end if span else None,
+        gpus=len(gpus),
+        mapped_gpus=len(gpus) - sum(map(len, unmapped.values())),
+        devices=names["device"].n_unique(),
+        sampling=sampling.summarised(measured),
+        collectives=jobs,
+        gaps=gaps,
+    )
+
+
+def _hosts_by_their_samples(names: pl.DataFrame) -> set[str]:
+    nics = [port for port in names["port"].drop_nulls().unique() if is_rdma_nic(port)]
+    return set(names.filter((pl.col("record") != "ports") | pl.col("port").is_in(nics))["device"])
+
+
+def _absent(history: History, windows: Mapping[RecordName, Span]) -> Iterator[Gap]:
+    for record, (consequence, fix) in WITHOUT.items():
+        if history.read("links").is_empty() if record == "links" else record not in windows:
+            yield Gap(kind=f"no_{record}", message=consequence, fix=fix)

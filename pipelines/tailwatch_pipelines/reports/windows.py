@@ -1,0 +1,72 @@
+"""Reading a long period in bounded memory."""
+
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+import polars as pl
+
+from tailwatch_pipelines.fabric.rates import counter_increases
+from tailwatch_pipelines.history import History, Span, Where
+from tailwatch_pipelines.records import PORT_KEY, SAMPLE_RECORDS, RecordName
+
+INSTANT = timedelta(microseconds=1)
+CELLS_A_STEP = 10_000_000
+FIRST_STEP = timedelta(minutes=1)
+# A longer step crosses a gap or sparse data. It is probed first, in case dense data begins inside it.
+LONGEST_STEP = timedelta(minutes=15)
+
+
+def clipped(span: Span, extent: Span | None) -> Span | None:
+    if extent is None or span.start >= extent.end or extent.start >= span.end:
+        return None
+    return Span(max(span.start, extent.start), min(span.end, extent.end))
+
+
+def read_in_steps(
+    history: History, record: RecordName, span: Span, columns: Sequence[str], where: Where | None = None
+) -> Iterator[pl.DataFrame]:
+    """The rows of `span`, oldest first, in frames of about CELLS_A_STEP. No frame is empty."""
+    if (whole := clipped(span, history.extent(record))) is None:
+        return
+    start, step, most_rows = whole.start, FIRST_STEP, CELLS_A_STEP // len(columns)
+    while start < whole.end:
+        part = Span(start, start + min(step, whole.end - start))
+        if step > LONGEST_STEP:
+            times = history.read(record, part, columns=["time"], where=where)["time"]
+            if times.len() > most_rows:
+                start, step = times.sort()[0], FIRST_STEP
+                continue
+        rows = history.read(record, part, columns=columns, where=where)
+        if not rows.is_empty():
+            yield rows
+        start, step = part.end, max(timedelta(seconds=1), step * min(4.0, most_rows / max(rows.height, 1)))
+
+
+def data_extent(history: History, span: Span) -> Span | None:
+    """The part of `span` in which there are samples."""
+    parts = [part for record in SAMPLE_RECORDS if (part := clipped(span, history.extent(record)))]
+    return Span(min(part.start for part in parts), max(part.end for part in parts)) if parts else None
+
+
+def increases_in_steps(
+    history: History, span: Span, counters: Sequence[str], where: Where | None = None
+) -> Iterator[pl.DataFrame]:
+    """`counter_increases` over a long period. Each step starts from the last values of the one before."""
+    carried = None
+    for ports in read_in_steps(history, "ports", span, ["time", *PORT_KEY, *counters], where):
+        samples = ports if carried is None else pl.concat([carried, ports])
+        yield counter_increases(samples, counters)
+        latest = [
+            pl.col("time") == pl.col("time").filter(pl.col(c).is_not_null()).max().over(PORT_KEY) for c in counters
+        ]
+        carried = samples.with_columns(
+            pl.when(last).then(name) for name, last in zip(counters, latest, strict=True)
+        ).filter(pl.any_horizontal(pl.col(counters).is_not_null()))
+
+
+def whole_ports(rows: pl.DataFrame, name: str) -> pl.DataFrame:
+    """The rows that have `name`: a port's own where it has any, and else its queues', so that none counts twice."""
+    has = rows.filter(pl.col(name).is_not_null())
+    if has["queue"].null_count() == has.height:
+        return has
+    return has.filter(pl.col("queue").is_null() == pl.col("queue").is_null().any().over("device", "port"))

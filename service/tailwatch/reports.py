@@ -1,0 +1,77 @@
+"""The reports on a service's store. Routes and commands both come through here."""
+
+from datetime import datetime, timedelta
+
+import polars as pl
+
+from tailwatch.monitor.audit import FINDINGS, stored_states
+from tailwatch.service import Service
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import ALWAYS, LATEST, Span
+from tailwatch_pipelines.records import TEXT, TIME, RecordName
+from tailwatch_pipelines.reports.audit.port_states import port_states
+from tailwatch_pipelines.reports.audit.report import audit
+from tailwatch_pipelines.reports.coverage.report import EXAMINED, coverage
+from tailwatch_pipelines.reports.inventory import Cluster
+from tailwatch_pipelines.reports.results import AuditReport, Coverage, Finding
+from tailwatch_pipelines.reports.windows import INSTANT, clipped
+
+# A recent stretch is shortened to about this many rows of a record, so that a large cluster's report is as quick.
+MOST_RECENT_ROWS = 1_000_000
+_SOURCES = {"record": TEXT, "device": TEXT, "last_time": TIME, "last_arrival": TIME}
+
+
+def audit_of_files(service: Service) -> AuditReport:
+    settings = service.settings
+    return audit(service.store, port_states(service.store, [ALWAYS]), LATEST, settings.reports, settings.identity)
+
+
+def live_audit(service: Service) -> AuditReport:
+    """The monitor's port states, with the last minute's samples in case it has not had its turn."""
+    store, settings = service.store, service.settings
+    latest = _recent(service, "ports", 60)
+    states = port_states(store, [latest] if latest else [], stored_states(store))
+    report = audit(store, states, _present(service), settings.reports, settings.identity)
+    starts = {finding.id: finding.start for finding in store.results.overlapping(FINDINGS, Finding)}
+    for finding in report.findings:
+        finding.start = starts.get(finding.id)
+    return report
+
+
+def cluster_at(service: Service, time: datetime | None) -> Cluster:
+    present = _present(service)
+    return Cluster(service.history(), time or present, service.store.watermark() or present, service.settings.identity)
+
+
+def coverage_of(service: Service, live: bool) -> Coverage:
+    """Files have no arrival times, so with them nothing is judged against the wall clock."""
+    limits, history = service.settings.reports, JoinedHistory(service.store, service.settings.identity)
+    windows = {name: span for name in EXAMINED if (span := _recent(service, name, limits.coverage_seconds, live))}
+    sources = pl.DataFrame([vars(source) for source in service.store.sources.list()], _SOURCES)
+    return coverage(history, windows, history.renamed(sources), service.clock() if live else None, limits)
+
+
+def period_or_recent(service: Service, span: Span) -> Span:
+    """The period that was asked for, or else the latest stretch of the jobs' data."""
+    if span != ALWAYS:
+        return span
+    records: tuple[RecordName, ...] = ("collectives", "timings", "gpus", "ports")
+    recent = (_recent(service, record, service.settings.reports.recent_seconds) for record in records)
+    start = next((own.start for own in recent if own), span.start)
+    return Span(start, (service.store.watermark() or _present(service)) + INSTANT)
+
+
+def _present(service: Service) -> datetime:
+    now = service.clock()
+    return max(now, service.store.watermark() or now)
+
+
+def _recent(service: Service, record: RecordName, seconds: float, live: bool = True) -> Span | None:
+    """The last `seconds` of a record's own samples, leaving out those from clocks that run ahead."""
+    store, extent = service.store, service.store.extent(record)
+    watermark = store.watermark() if live else None
+    if (believed := clipped(Span(end=watermark + INSTANT) if watermark else ALWAYS, extent) or extent) is None:
+        return None
+    start = believed.end - timedelta(seconds=min(seconds, believed.seconds))
+    share = min(1.0, MOST_RECENT_ROWS / max(1, store.count(record, Span(start, believed.end))))
+    return Span(believed.end - (believed.end - start) * share, believed.end)
