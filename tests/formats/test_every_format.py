@@ -22,6 +22,7 @@ SAVED_AS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "no-break spaces": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     "no final newline": lambda text: text.rstrip("\n").encode(),
     "blank lines around": lambda text: f"\n{text}\n\n".encode(),
 }

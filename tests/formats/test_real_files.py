@@ -25,7 +25,7 @@ def read(name):
 
 
 def same(got, want):
-    return got == pytest.approx(want) if isinstance(want, float) else str(got) == str(want)
+    return got == pytest.approx(want) if isinstance(want, float) else got == want or str(got) == str(want)
 
 
 def test_every_file_gives_its_expected_rows_or_says_why_it_gives_none():

@@ -82,13 +82,21 @@ def _is_mendable(line: bytes, context: Context) -> bool:
 
 def json_documents(data: bytes, context: Context, shape: type[T]) -> list[T]:
     """Every document in the bytes, also from within an outer array. Raises InputError where one is broken."""
+    decoder = msgspec.json.Decoder(shape, strict=False)
     try:
-        return [msgspec.json.decode(data, type=shape, strict=False)]
-    except ValueError:
-        values = [value for _, value in _documents(data, context)]
+        return [decoder.decode(data)]
+    except ValueError as error:
+        # Mending takes ten times the input in memory, and cannot help with these.
+        if "truncated" in str(error):
+            line = data.count(b"\n") + 1 + context.line_offset
+            raise InputError(f"{context.source}, line {line}: not valid JSON: it is cut short") from None
+        if isinstance(error, msgspec.ValidationError) and "`$." in str(error):
+            raise InputError(f"{context.source}: {error}") from None
+    values = [
+        item for _, value in _documents(data, context) for item in (value if isinstance(value, list) else [value])
+    ]
     try:
-        flat = [item for value in values for item in (value if isinstance(value, list) else [value])]
-        return [msgspec.convert(item, shape, strict=False) for item in flat]
+        return [decoder.decode(msgspec.json.encode(value)) for value in values]
     except ValueError as error:
         raise InputError(f"{context.source}: {error}") from None
 
@@ -102,7 +110,7 @@ def _is_one_a_line(lines: list[bytes]) -> bool:
 def _documents(data: bytes, context: Context) -> Iterator[tuple[int, Any]]:
     """The standard library's reader takes NaN and Infinity, and says where one document ends and the next begins."""
     text = _SLIPS.sub(lambda match: match[1] or "", data.decode())
-    reader, at, line = json.JSONDecoder(parse_constant=str), 0, 1
+    reader, at, line = json.JSONDecoder(parse_constant=str, strict=False), 0, 1
     while (start := _after_blanks(text, at)) < len(text):
         line += text.count("\n", at, start)
         try:

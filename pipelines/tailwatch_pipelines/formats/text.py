@@ -19,7 +19,8 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _TERMINAL_CODE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
-_JSON_START = re.compile(rb"\s*[\[{]")
+# JSON that was pasted somewhere may begin with a comment or a Markdown fence.
+_JSON_START = re.compile(rb"(?:\s*+(?:```|//)[^\n]*+\n){0,3}\s*+[\[{]")
 _OPENERS_AS_ONE = bytes.maketrans(b"{", b"[")
 _ALL_BUT_OPENERS = bytes(set(range(256)) - set(b"[{\n"))
 _BRACKETS_AS_ONE = bytes.maketrans(b"{}", b"[]")
@@ -48,12 +49,12 @@ def narrowed(blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def plain_text(data: bytes, encoding: str = "cp1252") -> bytes:
-    """UTF-8 without a BOM, terminal colours or carriage returns. `encoding` applies to lines that are not UTF-8."""
+    """UTF-8 without a BOM, colours, no-break spaces or carriage returns. `encoding` is that of lines not in UTF-8."""
     if wide := wide_encoding(data):
         data = data.decode(wide, "replace").encode()
     if not data.isascii():
         # Files that were joined have a BOM at each join.
-        data = _as_utf8(data.replace(codecs.BOM_UTF8, b""), encoding)
+        data = _as_utf8(data.replace(codecs.BOM_UTF8, b""), encoding).replace("\N{NO-BREAK SPACE}".encode(), b" ")
     if b"\r" in data:
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return _TERMINAL_CODE.sub(b"", data) if b"\x1b" in data else data

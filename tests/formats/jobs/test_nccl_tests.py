@@ -68,7 +68,7 @@ def test_launchers_and_other_programs_change_nothing(text):
         ("root time algbw busbw error time algbw busbw error", "0 1.6e+07 0.1 0.1 0e+00 7.5 0.1 0.1 0e+00"),
         ("redop time algbw busbw error time algbw busbw error", "16000000 0.1 0.1 0e+00 7.5 0.1 0.1 0e+00"),
         (
-            "redop root time algbw busbw #wrong i_min i_max i_p99 i_cv% time algbw busbw #wrong i_min i_max i_p99 i_cv%",
+            "redop root" + " time algbw busbw #wrong i_min i_max i_p99 i_cv%" * 2,
             "sum -1 1.6e+07 0.1 0.1 0 1 2 3 4 7.5 0.1 0.1 0 1 2 3 4",
         ),
     ],

@@ -86,6 +86,12 @@ def test_a_trace_without_gpu_work_reports_no_idle_time():
     assert "no GPU work" in decoded.warnings[0]
 
 
+def test_a_damaged_event_or_a_slip_in_the_json_costs_no_other_event():
+    decoded = decode(sample("pytorch-profiler").replace(b'"dur": 200.0', b'"dur": null').replace(b"\n],", b",\n],"))
+    assert len(cells(decoded, "collectives", "op")) == 2
+    assert decoded.rejects[0].reason.startswith("event 9: ")
+
+
 def test_a_cut_trace_says_so():
     with pytest.raises(InputError, match="not valid JSON"):
         decode(sample("pytorch-profiler")[:900])

@@ -25,11 +25,13 @@ _BYTES_A_PLACEMENT = 100
 
 
 def _is_header(names: Sequence[str]) -> bool:
-    return ("job" in names or "jobidraw" in names) and not {"nodelist", "state", "partition"}.isdisjoint(names)
+    return ("job" in names or "jobidraw" in names) and not {"nodelist", "node_list", "state", "partition"}.isdisjoint(
+        names
+    )
 
 
 def _detect(head: bytes) -> bool:
-    return bool(_HEADERLESS_ROW.match(head)) or (b"jobid" in head.lower() and find_header(head, _is_header) is not None)
+    return bool(_HEADERLESS_ROW.match(head)) or (b"job" in head.lower() and find_header(head, _is_header) is not None)
 
 
 def _decode(data: bytes, context: Context) -> Decoded:
@@ -37,9 +39,13 @@ def _decode(data: bytes, context: Context) -> Decoded:
     if _HEADERLESS_ROW.match(data):
         data = _missing_header(data, context, notes).encode() + b"\n" + data
         context = replace(context, line_offset=context.line_offset - 1)
-    # sacct quotes nothing, so a quote in a job's name is just a character.
-    table = read_table(data.replace(b'"', b"'") if b"|" in data[:4_096] else data, context, _is_header)
-    names = table.header.names
+    # sacct quotes nothing, so a quote in a job's name is just a character, unless a spreadsheet saved the file again.
+    is_from_sacct = b"|" in data[:4_096] and not data.lstrip().startswith(b'"')
+    table = read_table(data.replace(b'"', b"'") if is_from_sacct else data, context, _is_header)
+    table.frame = table.frame.rename(
+        {"node_list": "nodelist"} if "nodelist" not in table.frame.columns else {}, strict=False
+    )
+    names = table.frame.columns
     if "nodelist" not in names or "start" not in names:
         raise InputError(f"sacct's output needs the columns Start and NodeList; run {_COMMAND}")
     jobs = table.frame.select(

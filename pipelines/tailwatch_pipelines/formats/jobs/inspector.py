@@ -167,7 +167,11 @@ def _cells(kind: str, verbose: bool) -> list[pl.Expr]:
 def _line_by_line(head: bytes) -> bool:
     """Not so for indented objects, nor for lines that inherit their header."""
     lines = head.strip().split(b"\n")
-    return lines[0].rstrip().endswith(b"}") and all(b'"header"' in line for line in lines[:-1] or lines)
+    return (
+        b'"header"' in lines[0]
+        and lines[0].rstrip().endswith(b"}")
+        and all(b'"header"' in line for line in lines[:-1] or lines if b"_perf" in line)
+    )
 
 
 FORMAT = Format(

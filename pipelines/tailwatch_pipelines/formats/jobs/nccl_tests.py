@@ -172,7 +172,7 @@ def _detect(head: bytes) -> bool:
 
 def _decode(data: bytes, context: Context) -> Decoded:
     reader = _Reader(context)
-    for number, line in enumerate(data.decode().replace("\N{NO-BREAK SPACE}", " ").expandtabs().split("\n"), 1):
+    for number, line in enumerate(data.decode().expandtabs().split("\n"), 1):
         reader.read(number, line)
     reader.finish_row()
     return run_records(reader.runs, context, reader.decoded)

@@ -43,7 +43,7 @@ class _Distributed(msgspec.Struct):
 
 
 class _Trace(msgspec.Struct, rename="camel"):
-    trace_events: list[Event]
+    trace_events: msgspec.Raw
     distributed_info: _Distributed = msgspec.field(default_factory=_Distributed)
     base_time_nanoseconds: int = 0
     host_name: str | None = msgspec.field(default=None, name="host_name")
@@ -53,18 +53,32 @@ def _decode(data: bytes, context: Context) -> Decoded:
     return combine([_decode_trace(trace, context) for trace in json_documents(data, context, _Trace)])
 
 
-def _decode_trace(trace: _Trace, context: Context) -> Decoded:
+def _events(text: msgspec.Raw, context: Context, account: Decoded) -> list[Event]:
     try:
-        work = gpu_work(trace.trace_events)
+        return msgspec.json.decode(text, type=list[Event], strict=False)
+    except msgspec.ValidationError:
+        events = []
+    for number, raw in enumerate(msgspec.json.decode(text, type=list[msgspec.Raw]), 1):
+        try:
+            events.append(msgspec.json.decode(raw, type=Event, strict=False))
+        except msgspec.ValidationError as error:
+            account.reject(context, None, f"event {number}: {error}", b'{"traceEvents": [%s]}' % bytes(raw))
+    return events
+
+
+def _decode_trace(trace: _Trace, context: Context) -> Decoded:
+    account = Decoded()
+    try:
+        work = gpu_work(_events(trace.trace_events, context, account))
     except ValueError as error:
-        raise InputError(f"an event's args are damaged: {error}") from None
+        raise InputError(f"the events are damaged: {error}") from None
     if not (work.steps or len(work.start_us)):
         raise NoTelemetryError("the trace has neither GPU work nor ProfilerStep marks")
     times = np.concatenate((work.start_us, work.end_us, [step.start_us for step in work.steps]))
     if not np.all(np.abs(times) < _BELIEVABLE_UNTIL_US):
         raise InputError("the trace's times are not microseconds")
 
-    account, base_us = Decoded(), trace.base_time_nanoseconds // 1_000
+    base_us = trace.base_time_nanoseconds // 1_000
     if not _BELIEVABLE_FROM_US <= base_us + int(times.min()) < _BELIEVABLE_UNTIL_US:
         base_us, account.stamped = (context.now - EPOCH) // timedelta(microseconds=1) - int(times.max()), True
         account.warnings.append("the trace does not say when it was taken, so it is stamped when first read")
