@@ -9,6 +9,7 @@ import uvicorn
 from tailwatch.alerts.tasks import alert_tasks
 from tailwatch.api.access import check_exposure
 from tailwatch.api.app import create_app
+from tailwatch.clock import Clock, utc_now
 from tailwatch.config import Settings
 from tailwatch.logs import configure_logging
 from tailwatch.service import Service
@@ -22,11 +23,11 @@ log = structlog.get_logger(__name__)
 DRAIN_SECONDS = 20
 
 
-def serve(settings: Settings, extra_tasks: Mapping[str, Task] | None = None) -> None:
+def serve(settings: Settings, extra_tasks: Mapping[str, Task] | None = None, clock: Clock = utc_now) -> None:
     """Blocks until SIGINT or SIGTERM, then answers the requests in flight, commits and closes the store."""
     check_exposure(settings)
     configure_logging(settings.log_level)
-    with _listen(settings) as listener, Service(settings) as service:
+    with _listen(settings) as listener, Service(settings, clock) as service:
         config = uvicorn.Config(
             create_app(service, {**background_tasks(service), **(extra_tasks or {})}),
             log_config=None,

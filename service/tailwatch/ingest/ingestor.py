@@ -27,7 +27,8 @@ class Ingestor:
     def __init__(self, append: Callable[[Sequence[Batch]], None], settings: Settings, clock: Clock) -> None:
         self._settings = settings
         self._clock = clock
-        self.writer = Writer(append)
+        self._being_decoded = 0
+        self.writer = Writer(append, lambda: self._being_decoded > 0)
         # One thread, since polars spreads its own work, and each decode in flight costs several times its input.
         self._decoding = ThreadPoolExecutor(1, "decode")
         self._counting = threading.Lock()
@@ -70,7 +71,11 @@ class Ingestor:
 
     async def decoding(self, work: Callable[[], T]) -> T:
         """Run a blocking decode on the thread that all transports share."""
-        return await asyncio.get_running_loop().run_in_executor(self._decoding, work)
+        self._being_decoded += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._decoding, work)
+        finally:
+            self._being_decoded -= 1
 
     async def commit(self, batch: Batch) -> None:
         """Returns once the batch is on disk. Raises OverloadedError when it is not, and should be tried again."""

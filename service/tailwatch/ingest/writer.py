@@ -2,18 +2,24 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 
 from tailwatch.errors import OverloadedError
 from tailwatch.store.batch import Batch
+
+# A commit costs as much as decoding 20,000 samples, so it waits this long for input that is being decoded.
+LINGER_SECONDS = 0.1
 
 Waiting = tuple[Batch, Future[None]]
 
 
 class Writer:
-    def __init__(self, append: Callable[[Sequence[Batch]], None]) -> None:
+    def __init__(self, append: Callable[[Sequence[Batch]], None], more_is_coming: Callable[[], bool]) -> None:
         self._append = append
+        self._more_is_coming = more_is_coming
         self._queue: queue.SimpleQueue[Waiting | None] = queue.SimpleQueue()
         self._closed = False
         # Why the last commit failed, until one succeeds.
@@ -39,14 +45,20 @@ class Writer:
 
     def _run(self) -> None:
         while True:
-            taken = [self._queue.get()]
-            while not self._queue.empty():
-                taken.append(self._queue.get())
+            taken = self._gather()
             if group := [waiting for waiting in taken if waiting]:
                 self._commit(group)
             if len(group) < len(taken):
                 return
             del taken, group
+
+    def _gather(self) -> list[Waiting | None]:
+        taken = [self._queue.get()]
+        deadline = time.monotonic() + LINGER_SECONDS
+        while not self._queue.empty() or (self._more_is_coming() and time.monotonic() < deadline):
+            with suppress(queue.Empty):
+                taken.append(self._queue.get(timeout=LINGER_SECONDS / 10))
+        return taken
 
     def _commit(self, group: Sequence[Waiting]) -> None:
         try:

@@ -66,7 +66,7 @@ class Monitor:
     def catch_up(self, only: Sequence[str] | None = None) -> None:
         """Bring every result up to date with all that is stored. An analysis's failure is raised."""
         with self.turn:
-            goal = self._goal()
+            goal = self._store.journal.goal(self._store.watermark)
             for analysis in self._analyses:
                 if only is None or analysis.name in only:
                     self._run(analysis, goal)
@@ -74,7 +74,7 @@ class Monitor:
     def tick(self) -> None:
         """Run the analyses that have rested. One that fails is reported, and gets the same changes again."""
         with self.turn:
-            goal = self._goal()
+            goal = self._store.journal.goal(self._store.watermark)
             # Once input pauses there is nothing to leave time for.
             paused, self._last_serial = goal.serial == self._last_serial, goal.serial
             for analysis in self._analyses:
@@ -85,11 +85,6 @@ class Monitor:
     def analysed(self) -> Place:
         """How far the slowest analysis has come."""
         return self._store.journal.slowest([analysis.name for analysis in self._analyses])
-
-    def _goal(self) -> Place:
-        with self._store.database.write_lock:
-            serial, watermark = self._store.journal.serial, self._store.watermark()
-        return Place(serial=serial, watermark=watermark) if watermark else Place(serial=serial)
 
     def _run_guarded(self, analysis: Stage, goal: Place) -> None:
         part = f"analysis {analysis.name}"

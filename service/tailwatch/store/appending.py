@@ -13,7 +13,7 @@ from tailwatch.store.rejects import StoredReject, to_store, write_rejects
 from tailwatch.store.state import write_state
 from tailwatch_pipelines.duplicates import SUBJECTS, changed_rows, new_rows
 from tailwatch_pipelines.formats.base import Context, Reject
-from tailwatch_pipelines.history import Span, name_columns
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records, concat_records
 
 if TYPE_CHECKING:
@@ -32,24 +32,20 @@ def append(store: "Store", batches: Sequence[Batch]) -> None:
     now = store.clock()
     with store.database.write_lock:
         unseen = _unseen(store, batches)
-        names = _admit_names(store, unseen, now)
+        _refuse_excess_series(store, unseen, now)
         incoming = concat_records(_without_unchanged(store, batch) for batch in unseen)
-        news = {name: new_rows(RECORDS[name], rows, _neighbours(store, name, rows)) for name, rows in incoming.items()}
+        news = {
+            name: new_rows(RECORDS[name], rows, _neighbours(store, name, rows, now)) for name, rows in incoming.items()
+        }
         news = {name: rows for name, rows in news.items() if rows.height}
-        # Before the commit, because a source's latest time may be too high but never too low.
-        for name in incoming.keys() & SAMPLE_RECORDS:
-            store.sources.heard(name, incoming[name], now)
-        with store.database.writing() as session:
+        with store.journal.logging(news, now) as session:
             for name, rows in news.items():
-                session.insert(name, rows.select(store.table_columns[name]))
-            session.insert("names", names)
-            store.journal.log(session, news, now)
+                session.insert(name, rows[store.table_columns[name]])
             write_rejects(session, [reject for batch in batches for reject in batch.rejects], now)
             write_state(session, {key: value for batch in batches for key, value in batch.state.items()})
             if digests := [batch.digest for batch in unseen if batch.digest]:
                 session.run("INSERT INTO documents SELECT unnest(?), ?", digests, now)
-        store.sources.add_names(names)
-        store.committed(news, now)
+        store.add_descriptions(news)
 
 
 def _check_room(store: "Store") -> None:
@@ -74,29 +70,18 @@ def _unseen(store: "Store", batches: Sequence[Batch]) -> list[Batch]:
     return unseen
 
 
-def _admit_names(store: "Store", batches: Sequence[Batch], now: datetime) -> pl.DataFrame:
-    samples = concat_records(batch.records for batch in batches)
-    found = [store.sources.unknown_names(name, samples[name]) for name in SAMPLE_RECORDS if name in samples]
-    names = pl.concat([store.sources.names.clear(), *found])
-    room = max(store.options.max_series - store.sources.names.height, 0)
-    if names.height > room:
-        for batch in batches:
-            for name in batch.records.keys() & SAMPLE_RECORDS:
-                _refuse(batch, name, names.slice(room).filter(record=name), now)
-    return names.head(room)
+def _refuse_excess_series(store: "Store", batches: Sequence[Batch], now: datetime) -> None:
+    for batch in batches:
+        for name in batch.records.keys() & SAMPLE_RECORDS:
+            rows = batch.records[name]
+            refused = store.sources.admit(name, rows, store.options.max_series) < 0
+            if refused.any():
+                batch.records = batch.records | {name: rows.filter(~refused)}
+                batch.rejects.append(_over_limit(batch, rows.filter(refused), now))
 
 
-def _refuse(batch: Batch, record: RecordName, names: pl.DataFrame, now: datetime) -> None:
-    rows = batch.records[record]
-    marked = names.select("device", "port", refused=True)
-    own = rows.select(name_columns(record))
-    refused = own.join(marked, on=["device", "port"], how="left", nulls_equal=True, maintain_order="left")["refused"]
-    if count := refused.count():
-        batch.records = batch.records | {record: rows.filter(refused.is_null())}
-        batch.rejects.append(_over_limit(batch, rows.filter(refused), count, now))
-
-
-def _over_limit(batch: Batch, rows: pl.DataFrame, count: int, now: datetime) -> StoredReject:
+def _over_limit(batch: Batch, rows: pl.DataFrame, now: datetime) -> StoredReject:
+    count = rows.height
     reason = f"{count} rows name new ports or hosts past store.max_series; check the sender's labels, or raise it"
     return to_store(Reject(batch.source, None, reason, rows.write_ndjson().encode()), Context(now), None, count)
 
@@ -108,13 +93,15 @@ def _without_unchanged(store: "Store", batch: Batch) -> Records:
     }
 
 
-def _neighbours(store: "Store", record: RecordName, rows: pl.DataFrame) -> pl.DataFrame:
+def _neighbours(store: "Store", record: RecordName, rows: pl.DataFrame, now: datetime) -> pl.DataFrame:
     """The stored rows that some of `rows` might repeat."""
     if record not in SAMPLE_RECORDS:
         return store.read(record)
-    doubtful = store.sources.not_later(record, rows)
-    if doubtful.is_empty():
-        return doubtful
+    # Should the commit fail, a series' latest time stays too high, which only costs a look-up.
+    is_doubtful = store.sources.heard(record, rows, now)
+    if not is_doubtful.any():
+        return rows.clear()
+    doubtful = rows.filter(is_doubtful)
     owner = "device" if record == "ports" else "host"
     time = pl.col("time")
     runs = doubtful.select("time", owner).sort("time").group_by((time.diff() > LOOKUP_GAP).fill_null(False).cum_sum())

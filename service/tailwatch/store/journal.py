@@ -1,6 +1,8 @@
 """Which minutes of data time have received rows, so that an analysis can redo just those."""
 
-from datetime import datetime, timedelta
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
 import polars as pl
 from pydantic import BaseModel
@@ -8,10 +10,11 @@ from pydantic import BaseModel
 from tailwatch.store.database import Database, Session
 from tailwatch.store.state import State
 from tailwatch_pipelines.history import ALWAYS, EARLIEST, Span, merge_spans
-from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, TIME, RecordName, Records
+from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records
 
 MINUTE = timedelta(minutes=1)
 _PLACES = "journal/"
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Place(BaseModel):
@@ -32,15 +35,34 @@ class Journal:
             logged = session.value("SELECT max(serial) FROM journal") or 0
         # The last commit that brought rows. It moves only after that commit is on disk.
         self.serial: int = max(logged, *(place.serial for place in self._places.values()), 0)
+        # Minutes that are logged, and that no reader has yet set out to read, need no second entry.
+        self._logged: set[tuple[RecordName, int | None]] = set()
+        # For each record and hour of data time, the last commit that added to it, and when that was.
+        self.touched: dict[tuple[RecordName, datetime], tuple[int, datetime]] = {}
 
-    def log(self, session: Session, records: Records, now: datetime) -> None:
-        """Note new rows, in the transaction that stores them. Its owner then advances `serial`."""
-        for name, rows in records.items():
-            minutes = rows[RECORDS[name].time_column].dt.truncate("1m").unique().alias("minute").to_frame()
-            entries = minutes.select(
-                serial=pl.lit(self.serial + 1, pl.Int64), record=pl.lit(name), minute="minute", at=pl.lit(now, TIME)
-            )
-            session.insert("journal", entries)
+    @contextmanager
+    def logging(self, news: Records, now: datetime) -> Iterator[Session]:
+        """The transaction that stores `news`. The caller holds the write lock."""
+        minutes = {(name, minute) for name, rows in news.items() for minute in _minutes(name, rows)}
+        with self._database.writing() as session:
+            yield session
+            if unlogged := list(minutes - self._logged):
+                session.run(
+                    "INSERT INTO journal SELECT ?, unnest(?), to_timestamp(unnest(?::BIGINT[]) * 60), ?",
+                    self.serial + 1, *map(list, zip(*unlogged, strict=True)), now,
+                )  # fmt: skip
+        self._logged |= minutes
+        self.serial += bool(minutes)
+        for name, hour in {
+            (name, minute // 60) for name, minute in minutes if name in SAMPLE_RECORDS and minute is not None
+        }:
+            self.touched[name, _EPOCH + timedelta(hours=hour)] = self.serial, now
+
+    def goal(self, watermark: Callable[[], datetime | None]) -> Place:
+        """The place that a reader reaches by reading all that is stored now."""
+        with self._database.write_lock:
+            self._logged.clear()
+            return Place(serial=self.serial, watermark=watermark() or EARLIEST)
 
     def place(self, reader: str) -> Place:
         return self._places.get(reader, Place())
@@ -84,3 +106,9 @@ class Journal:
                 "DELETE FROM journal WHERE serial <= ? AND (minute IS NULL OR minute <= ? OR arrived < ?)",
                 place.serial, place.watermark - MINUTE, arrived_before,
             )  # fmt: skip
+
+
+def _minutes(record: RecordName, rows: pl.DataFrame) -> list[int | None]:
+    """Since 1970. None stands for rows without a time."""
+    minutes: list[int | None] = (rows[RECORDS[record].time_column].to_physical() // 60_000_000).unique().to_list()
+    return minutes

@@ -11,9 +11,9 @@ MIGRATIONS: Sequence[Sequence[str]] = (
     (
         "CREATE TABLE state (key TEXT PRIMARY KEY, value BLOB)",
         "CREATE TABLE journal (serial BIGINT, record TEXT, minute TIMESTAMPTZ, arrived TIMESTAMPTZ)",
-        "CREATE TABLE names (record TEXT, device TEXT, port TEXT)",
         """CREATE TABLE sources (
-            record TEXT, device TEXT, latest TIMESTAMPTZ, latest_believed TIMESTAMPTZ, last_arrival TIMESTAMPTZ)""",
+            record TEXT, device TEXT, port TEXT, job TEXT, latest TIMESTAMPTZ, latest_believed TIMESTAMPTZ,
+            last_arrival TIMESTAMPTZ)""",
         """CREATE TABLE segments (
             path TEXT, record TEXT, first TIMESTAMPTZ, last TIMESTAMPTZ, rows BIGINT, bytes BIGINT,
             sealed TIMESTAMPTZ)""",

@@ -32,7 +32,7 @@ def seal_finished(store: Store, analysed: Place, opened: datetime) -> None:
     now, watermark = store.clock(), store.watermark()
     unread = store.journal.unread_hours(analysed)
     for record, hour, count in _unsealed_hours(store):
-        quiet = now - store.touched.get((record, hour), (0, opened))[1]
+        quiet = now - store.journal.touched.get((record, hour), (0, opened))[1]
         finished = watermark is not None and hour + HOUR + KEEP_RECENT <= watermark and quiet >= QUIET_FOR
         if (finished and (record, hour) not in unread) or quiet >= ABANDONED_AFTER:
             _seal_hour(store, record, hour, count)
@@ -61,18 +61,18 @@ def _seal_hour(store: Store, record: RecordName, hour: datetime, count: int) -> 
     for part in range(parts):
         chosen = f"FROM {record} WHERE time >= ? AND time < ? AND hash({SPLIT_BY[record]}) % {parts} = {part}"
         with store.database.write_lock:
-            touched = store.touched.get((record, hour))
+            touched = store.journal.touched.get((record, hour))
         with store.database.reading() as session:
             rows = session.frame(f"SELECT {columns} {chosen}", hour, hour + HOUR)
         if rows.is_empty():
             continue
         segment = segments.write(store.folder, record, rows, store.clock())
         with store.database.writing() as session:
-            if store.touched.get((record, hour)) != touched:
+            if store.journal.touched.get((record, hour)) != touched:
                 (store.folder / segment.path).unlink()
                 return
             session.run(f"DELETE {chosen}", hour, hour + HOUR)
             session.run("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?, ?)", *astuple(segment))
             store.sources.save(session)
             if part == parts - 1:
-                store.touched.pop((record, hour), None)
+                store.journal.touched.pop((record, hour), None)

@@ -1,18 +1,29 @@
-"""Who has sent samples, up to what time, and how far that time can be believed."""
+"""Which ports and hosts have sent samples, up to what time, and how far that time can be believed."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from tailwatch.store.database import Database, Session
-from tailwatch_pipelines.history import NAMES_SCHEMA, name_columns
-from tailwatch_pipelines.records import SAMPLE_RECORDS, TIME, RecordName
+from tailwatch_pipelines.history import NAMES_SCHEMA
+from tailwatch_pipelines.records import SAMPLE_RECORDS, TEXT, TIME, RecordName
 
 # Ordinary clock offsets are seconds. A sample from further in the future is stored, but moves nothing.
 CLOCK_TOLERANCE = timedelta(seconds=30)
 # When most of this many sources or more are ahead, the clock that is wrong is ours.
 QUORUM = 3
+
+# A series is a port or a host. Rows that name no host are known by their job.
+_KEY = ("device", "port", "job")
+_TIMES = ("latest", "latest_believed", "last_arrival")
+_NEVER = np.iinfo(np.int64).min
+
+_NO_TEXT = pl.Series([None], dtype=TEXT)
+
+Indexes = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -24,49 +35,80 @@ class Source:
     last_arrival: datetime
 
 
+class _Series:
+    """One record's series, in arrays: every commit consults them, and a frame operation costs a millisecond."""
+
+    def __init__(self, known: pl.DataFrame) -> None:
+        hashes = known.select(_KEY).hash_rows()
+        known = known[hashes.arg_sort()]
+        self.keys = known.select(_KEY)
+        self.hashes = hashes.sort().to_numpy()
+        self.latest, self.believed, self.arrival = (
+            known[name].to_physical().fill_null(_NEVER).to_numpy(writable=True) for name in _TIMES
+        )
+
+    def find(self, hashes: NDArray[np.uint64]) -> Indexes:
+        """Each hash's place, or -1."""
+        if not len(self.hashes):
+            return np.full(len(hashes), -1)
+        places = np.minimum(np.searchsorted(self.hashes, hashes), len(self.hashes) - 1)
+        return np.where(self.hashes[places] == hashes, places, -1)
+
+    def frame(self) -> pl.DataFrame:
+        times = pl.DataFrame(
+            dict(zip(_TIMES, (self.latest.copy(), self.believed.copy(), self.arrival.copy()), strict=True))
+        )
+        return self.keys.hstack(times.select(pl.all().replace(_NEVER, None).cast(TIME)))
+
+
 class Sources:
-    """Held in memory, as every commit consults it. `save` need only precede sealing: unsealed rows are reread."""
+    """`save` need only precede sealing, since unsealed rows are read again at the start. Writers hold the lock."""
 
     def __init__(self, database: Database, now: datetime) -> None:
         self._database = database
+        self._series: dict[RecordName, _Series] = {}
         with database.reading() as session:
-            self.names = session.frame("SELECT * FROM names")
-            saved = session.frame("SELECT * FROM sources")
-            self._latest = {
-                record: _merged(saved.filter(record=record).drop("record"), _in_table(session, record, now), now)
-                for record in SAMPLE_RECORDS
-            }
-        self._name_hashes = self.names.hash_rows().sort()
+            for record in SAMPLE_RECORDS:
+                saved = session.frame("SELECT * EXCLUDE (record) FROM sources WHERE record = ?", record)
+                known = pl.concat([saved, _in_table(session, record, now)]).group_by(_KEY).max()
+                self._series[record] = _Series(known.with_columns(pl.col("last_arrival").fill_null(now)))
+        self._devices: pl.DataFrame | None = None
+        self._names: pl.DataFrame | None = None
 
-    def not_later(self, record: RecordName, rows: pl.DataFrame) -> pl.DataFrame:
-        """The rows that are no later than their source's latest. Only those can be repeats."""
-        latest = self._latest[record]
-        limits = rows.select(_device(record)).join(latest, on="device", how="left", maintain_order="left")["latest"]
-        return rows.filter(rows["time"] <= limits)
+    def __len__(self) -> int:
+        return sum(series.keys.height for series in self._series.values())
 
-    def unknown_names(self, record: RecordName, rows: pl.DataFrame) -> pl.DataFrame:
-        names = rows.select(*name_columns(record)).drop_nulls("device").unique(maintain_order=True)
-        names = names.with_columns(record=pl.lit(record)).select(list(NAMES_SCHEMA))
-        if names.is_empty() or self._name_hashes.is_empty():
-            return names
-        hashes = names.hash_rows()
-        places = self._name_hashes.search_sorted(hashes).clip(upper_bound=len(self._name_hashes) - 1)
-        return names.filter(self._name_hashes.gather(places) != hashes)
+    def admit(self, record: RecordName, rows: pl.DataFrame, most: int) -> Indexes:
+        """Each row's series, which is added if it is new. It is -1 where that would make more than `most`."""
+        keys, series = _keys(record, rows), self._series[record]
+        hashes = keys.hash_rows().to_numpy()
+        places = series.find(hashes)
+        if (places < 0).any() and len(self) < most:
+            added = keys.filter(places < 0).unique(maintain_order=True).head(most - len(self))
+            self._replace(record, pl.concat([series.frame(), added], how="diagonal"))
+            places = self._series[record].find(hashes)
+        return places
 
-    def add_names(self, names: pl.DataFrame) -> None:
-        if names.height:
-            self.names = pl.concat([self.names, names], rechunk=True)
-            self._name_hashes = pl.concat([self._name_hashes, names.hash_rows()]).sort()
+    def heard(self, record: RecordName, rows: pl.DataFrame, now: datetime) -> NDArray[np.bool_]:
+        """Note admitted rows. Returns which are no later than their series' latest: only those can be repeats."""
+        series, times = self._series[record], rows["time"].to_physical().to_numpy()
+        places = series.find(_keys(record, rows).hash_rows().to_numpy())
+        doubtful: NDArray[np.bool_] = times <= series.latest[places]
+        np.maximum.at(series.latest, places, times)
+        np.maximum.at(series.believed, places, np.where(times <= _micros(now + CLOCK_TOLERANCE), times, _NEVER))
+        series.arrival[places] = _micros(now)
+        self._devices = None
+        return doubtful
 
-    def heard(self, record: RecordName, rows: pl.DataFrame, now: datetime) -> None:
-        time = pl.col("time")
-        believed = pl.when(time <= now + CLOCK_TOLERANCE).then(time).max()
-        seen = rows.group_by(_device(record)).agg(latest=time.max(), latest_believed=believed)
-        self._latest[record] = _merged(self._latest[record], seen.with_columns(last_arrival=pl.lit(now, TIME)), now)
+    def names(self) -> pl.DataFrame:
+        if (names := self._names) is None:
+            with self._database.write_lock:
+                names = self._names = self._all_series().select(list(NAMES_SCHEMA)).drop_nulls("device")
+        return names
 
     def watermark(self, now: datetime) -> datetime | None:
         """The latest data time, leaving out sources whose clocks run ahead."""
-        devices = pl.concat(self._latest.values()).group_by("device").max()
+        devices = self.frame().group_by("device").max()
         limit = now
         if devices.height >= QUORUM:
             limit = max(now, devices["latest"].sort()[(devices.height - 1) // 2])
@@ -75,45 +117,57 @@ class Sources:
         watermark: datetime | None = devices.select(believed.max()).item()
         return watermark
 
-    def frame(self) -> pl.DataFrame:
-        parts = [frame.select(pl.lit(record).alias("record"), pl.all()) for record, frame in self._latest.items()]
-        return pl.concat(parts)
-
     def save(self, session: Session) -> None:
         session.run("DELETE FROM sources")
-        session.insert("sources", self.frame())
+        session.insert("sources", self._all_series())
 
     def forget(self, silent_since: datetime) -> None:
-        """Drop the sources whose samples have all expired, so that short-lived names do not pile up."""
+        """Drop the series whose samples have all expired, so that short-lived names do not pile up."""
         with self._database.write_lock:
-            kept = {r: frame.filter(pl.col("last_arrival") >= silent_since) for r, frame in self._latest.items()}
-            if all(kept[record].height == self._latest[record].height for record in kept):
-                return
-            self._latest = kept
-            names = self.names.join(self.frame(), on=["record", "device"], how="semi")
-            with self._database.writing() as session:
-                session.run("DELETE FROM names")
-                session.insert("names", names)
-                self.save(session)
-            self.names, self._name_hashes = names, names.hash_rows().sort()
+            for record, series in self._series.items():
+                if (series.arrival < _micros(silent_since)).any():
+                    self._replace(record, series.frame().filter(pl.col("last_arrival") >= silent_since))
 
     def list(self) -> list[Source]:
         rows = self.frame().select("record", "device", "latest", "last_arrival").sort("record", "device")
         return [Source(*row) for row in rows.iter_rows()]
 
+    def _replace(self, record: RecordName, known: pl.DataFrame) -> None:
+        self._series[record] = _Series(known)
+        self._names = self._devices = None
 
-def _device(record: RecordName) -> pl.Expr:
-    return pl.col("device") if record == "ports" else pl.coalesce("host", "job").alias("device")
+    def frame(self) -> pl.DataFrame:
+        """One row a record and device."""
+        with self._database.write_lock:
+            if self._devices is None:
+                devices = self._all_series().group_by("record", pl.coalesce("device", "job")).agg(pl.col(_TIMES).max())
+                self._devices = devices.drop_nulls("latest")
+            return self._devices
+
+    def _all_series(self) -> pl.DataFrame:
+        return pl.concat(
+            series.frame().select(pl.lit(record).alias("record"), pl.all()) for record, series in self._series.items()
+        )
+
+
+def _keys(record: RecordName, rows: pl.DataFrame) -> pl.DataFrame:
+    nothing = _NO_TEXT.new_from_index(0, rows.height)
+    if record == "ports":
+        return pl.DataFrame({"device": rows["device"], "port": rows["port"], "job": nothing})
+    hosts = rows["host"]
+    jobs = rows["job"].zip_with(hosts.is_null(), nothing) if hosts.has_nulls() else nothing
+    return pl.DataFrame({"device": hosts, "port": nothing, "job": jobs})
 
 
 def _in_table(session: Session, record: RecordName, now: datetime) -> pl.DataFrame:
-    device = "device" if record == "ports" else "coalesce(host, job)"
+    key = "host AS device, NULL::TEXT AS port, CASE WHEN host IS NULL THEN job END AS job"
     return session.frame(
-        f"""SELECT {device} AS device, max(time) AS latest, max(time) FILTER (time <= ?) AS latest_believed,
-            NULL::TIMESTAMPTZ AS last_arrival FROM {record} GROUP BY ALL""",
+        f"""SELECT {"device, port, NULL::TEXT AS job" if record == "ports" else key}, max(time) AS latest,
+            max(time) FILTER (time <= ?) AS latest_believed, NULL::TIMESTAMPTZ AS last_arrival
+            FROM {record} GROUP BY 1, 2, 3""",
         now + CLOCK_TOLERANCE,
     )
 
 
-def _merged(known: pl.DataFrame, seen: pl.DataFrame, now: datetime) -> pl.DataFrame:
-    return pl.concat([known, seen]).group_by("device").max().with_columns(pl.col("last_arrival").fill_null(now))
+def _micros(time: datetime) -> int:
+    return round(time.timestamp() * 1e6)

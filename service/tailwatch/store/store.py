@@ -23,7 +23,7 @@ from tailwatch.store.sources import Sources
 from tailwatch.store.state import State
 from tailwatch.store.summaries import Summaries
 from tailwatch_pipelines.history import ALWAYS, EARLIEST, FrameHistory, Span, Where
-from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records
+from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records, concat_records
 
 EXPIRED_THROUGH = "retention/expired_through"
 SCRATCH = "scratch"
@@ -49,28 +49,19 @@ class Store:
         self.results = Results(self.database, clock, self.expired_through)
         self.summaries = Summaries(self.database, clock)
         self.rejects = Rejects(self.database)
-        # For each record and hour of data time, the last commit that added to it and when that was.
-        self.touched: dict[tuple[RecordName, datetime], tuple[int, datetime]] = {}
-        self.reload_descriptions()
+        # Cabling, placement, settings and changes are read whole at every turn, so they stay in memory.
+        with self.database.reading() as session:
+            self._descriptions = FrameHistory(
+                {name: session.frame(f"SELECT * FROM {name}") for name in RECORDS if name not in SAMPLE_RECORDS}
+            )
 
     def append(self, batches: Sequence[Batch]) -> None:
         append(self, batches)
 
-    def committed(self, news: Records, now: datetime) -> None:
-        """Bring what is held in memory up to date with a commit."""
-        if news.keys() - SAMPLE_RECORDS:
-            self.reload_descriptions()
-        for record in news.keys() & SAMPLE_RECORDS:
-            for hour in news[record]["time"].dt.truncate("1h").unique():
-                self.touched[record, hour] = self.journal.serial + 1, now
-        if news:
-            self.journal.serial += 1
-
-    def reload_descriptions(self) -> None:
-        """Cabling, placement, settings and changes are read whole at every turn, so they stay in memory."""
-        with self.database.reading() as session:
-            tables = {name: session.frame(f"SELECT * FROM {name}") for name in RECORDS if name not in SAMPLE_RECORDS}
-        self._descriptions = FrameHistory(tables)
+    def add_descriptions(self, committed: Records) -> None:
+        if added := {name: rows for name, rows in committed.items() if name not in SAMPLE_RECORDS}:
+            held = {name: self._descriptions.read(name) for name in RECORDS}
+            self._descriptions = FrameHistory({n: rows.rechunk() for n, rows in concat_records([held, added]).items()})
 
     def read(
         self,
@@ -140,7 +131,7 @@ class Store:
         return Span(first, last + timedelta(microseconds=1)) if first else None
 
     def names(self) -> pl.DataFrame:
-        return self.sources.names
+        return self.sources.names()
 
     def watermark(self) -> datetime | None:
         return self.sources.watermark(self.clock())

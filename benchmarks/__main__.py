@@ -1,0 +1,20 @@
+"""Runs benchmarks and prints their tables as Markdown: `make bench`, or `make bench ARGS="ingest disk"`."""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+USUAL = ("ingest", "kafka", "disk", "queries", "scale", "history")
+LONG = ("crashes", "soak")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", help=f"{', '.join(USUAL)} by default; also {', '.join(LONG)}; NAME=ARGUMENT")
+for wanted in parser.parse_args().names or USUAL:
+    name, *argument = wanted.split("=", 1)
+    if name not in USUAL + LONG:
+        parser.error(f"there is no benchmark {name}")
+    module = importlib.import_module(f"benchmarks.{name}")
+    print(f"\n## {name}\n\n{module.__doc__}", flush=True)
+    with tempfile.TemporaryDirectory(prefix="tailwatch-bench-") as folder:
+        module.run(Path(folder), *argument)
