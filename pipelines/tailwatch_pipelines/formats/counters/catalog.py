@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from tailwatch_pipelines.errors import LimitError
 from tailwatch_pipelines.formats.counter_options import CounterOptions
-from tailwatch_pipelines.formats.counters.lookup import Flags, Integers, Lookup, mixed
-from tailwatch_pipelines.formats.counters.names import CONTRACT, UNMAPPED, Meaning, Names, Rule
+from tailwatch_pipelines.formats.counters.lookup import Flags, Hashes, Integers, Lookup, mixed, numbered_pairs
+from tailwatch_pipelines.formats.counters.names import UNMAPPED, Meaning, Names, Rule
 from tailwatch_pipelines.formats.counters.places import (
     PLACE_COLUMNS,
     Cells,
@@ -50,8 +50,8 @@ class Traits(NamedTuple):
     real: Flags
     up_code: Reals
     rank: Integers
-    # A bad value or a missing port rejects the line, as in a file of the records themselves.
     strict: Flags
+    placing: Hashes
 
     @classmethod
     def of(cls, meanings: list[Meaning]) -> "Traits":
@@ -60,14 +60,11 @@ class Traits(NamedTuple):
             kind = KINDS[record] if record else _OTHER_KINDS[rule.metric]
             real = record is not None and RECORDS[record].schema.get(rule.metric) == REAL
             low, high = RANGES.get(rule.metric, (0, 0))
-            return kind, unit.scale, low, high, real, unit.up_code, rule.rank, _is_strict(meaning)
+            placing = hash(meaning.placing) % 2**64
+            return kind, unit.scale, low, high, real, unit.up_code, rule.rank, meaning.is_strict, placing
 
         columns = zip(*map(row, meanings), strict=True)
-        return cls(*(np.array(column, dtype) for column, dtype in zip(columns, "Bddd?dq?", strict=True)))
-
-
-def _is_strict(meaning: Meaning) -> bool:
-    return meaning.rule.source == CONTRACT and meaning.name.startswith("ports/")
+        return cls(*(np.array(column, dtype) for column, dtype in zip(columns, "Bddd?dq?Q", strict=True)))
 
 
 @dataclass(frozen=True)
@@ -147,12 +144,23 @@ class Catalog:
 
     def series(self, name_ids: Integers, labels: Keys) -> tuple[Integers, Integers, Integers]:
         """Each sample's position in `meanings`, in `notes`, and in its record's `places`."""
-        hashes = mixed(name_ids.view(np.uint64), labels.hashes)
         with self._lock:
+            hashes = mixed(self.traits.placing.take(name_ids), labels.hashes)
             packed = self._series.answers(hashes, lambda rows: self._resolve(name_ids[rows], labels.fetch(rows)))
+            mask = (1 << _ID_BITS) - 1
+            overruled = packed & mask
+            meanings = self._overruled(name_ids, overruled) if overruled.any() else name_ids
             self._extend_traits()
-        mask = (1 << _ID_BITS) - 1
-        return packed & mask, (packed >> _ID_BITS) & mask, packed >> 2 * _ID_BITS
+        return meanings, (packed >> _ID_BITS) & mask, packed >> 2 * _ID_BITS
+
+    def _overruled(self, name_ids: Integers, by: Integers) -> Integers:
+        """A series' labels may complete its name, or give a reason to leave it out, which is told under each name."""
+        pairs, examples = numbered_pairs(name_ids, by)
+        numbers = []
+        for own, other in zip(name_ids[examples].tolist(), by[examples].tolist(), strict=True):
+            meaning = self.meanings.items[other or own]
+            numbers.append(self.meanings.number(replace(meaning, name=meaning.name or self.meanings.items[own].name)))
+        return np.array(numbers, np.int64).take(pairs)
 
     def _extend_traits(self) -> None:
         if new := self.meanings.items[len(self.traits.kind) :]:
@@ -164,7 +172,7 @@ class Catalog:
         for row, (name_id, text) in enumerate(zip(name_ids.tolist(), labels, strict=True)):
             named = self.meanings.items[name_id]
             meaning, place = self._placed(named, text)
-            number = name_id if meaning is named else self.meanings.number(meaning)
+            number = 0 if meaning is named else self.meanings.number(meaning)
             if place and (record := meaning.record):
                 number |= self.notes.number(place.notes) << _ID_BITS
                 placed[record][0].append(row)
@@ -180,7 +188,7 @@ class Catalog:
         try:
             labels = self._labels(text)
         except ValueError as error:
-            return Meaning(meaning.name, Rule("", "reject", str(error))), None
+            return Meaning("", Rule("", "reject", str(error))), None
         if meaning.rule.metric == "by":
             meaning = self._table.meaning(f"{meaning.name.removesuffix('_total')}/{labels.get(meaning.rule.detail)}")
         if meaning.record is None:
@@ -188,7 +196,7 @@ class Catalog:
         try:
             return meaning, locate(meaning, labels, self.options)
         except Unplaced as error:
-            return Meaning(meaning.name, Rule("", "reject" if _is_strict(meaning) else "skip", str(error))), None
+            return Meaning("", Rule("", "reject" if meaning.is_strict else "skip", str(error))), None
 
 
 _catalogs: dict[Dialect, Catalog] = {}

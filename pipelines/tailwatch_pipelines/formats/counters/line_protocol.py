@@ -115,7 +115,7 @@ def _cut_ordinary(lines: Lines, context: Context) -> tuple[Points | None, Intege
     space_count = np.diff(first_space, append=len(spaces))
     lead = raw.take(lines.starts)
     ordinary = (space_count >= 1) & (space_count <= 2) & (lead >= ord("A")) & (lead != _BACKSLASH)
-    if b"\\\\" in lines.data:
+    if b"\\" in lines.data:
         escapes = (raw == _BACKSLASH).nonzero()[0]
         ordinary[lines.ends.searchsorted(escapes[raw.take(escapes + 1) == _BACKSLASH])] = False
     numbers = ordinary.nonzero()[0]

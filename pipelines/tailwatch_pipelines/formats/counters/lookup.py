@@ -19,7 +19,8 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def hashes_of(texts: pl.Series) -> Hashes:
-    return texts.hash(_SEED).to_numpy()
+    # Unlike `Series.hash`, this skips the query engine, which costs 60 microseconds a call.
+    return texts.to_frame().hash_rows(_SEED).to_numpy()
 
 
 def mixed(first: Hashes, second: Hashes) -> Hashes:
@@ -30,6 +31,34 @@ def mixed(first: Hashes, second: Hashes) -> Hashes:
     both *= _ODD
     both ^= both >> np.uint64(32)
     return both
+
+
+def numbered_pairs(first: Integers, second: Integers) -> tuple[Integers, Integers]:
+    """Number the distinct pairs in the order of their last rows, and give those rows. Nothing is sorted."""
+    # Most formats send a row's values side by side, so only one of each run is looked at.
+    last_of_run = np.ones(len(first), np.bool_)
+    last_of_run[:-1] = (first[1:] != first[:-1]) | (second[1:] != second[:-1])
+    runs = last_of_run.nonzero()[0]
+    if 2 * len(runs) < len(first):
+        numbers, examples = numbered_pairs(first.take(runs), second.take(runs))
+        return numbers.repeat(np.diff(runs, prepend=-1)), runs.take(examples)
+    hashes = mixed(first.view(np.uint64), second.view(np.uint64)).view(np.int64)
+    bits = (2 * len(first)).bit_length()
+    table, last = np.empty(1 << bits, np.int64), np.empty(len(first), np.int64)
+    rows = pending = np.arange(len(first))
+    wanted = first, second
+    # Each row writes itself into its pair's slot. Those that find another pair there try again by themselves.
+    while len(pending):
+        slots = hashes & (len(table) - 1)
+        table[slots] = pending
+        last[pending] = found = table.take(slots)
+        lost = ((first.take(found) != wanted[0]) | (second.take(found) != wanted[1])).nonzero()[0]
+        pending, hashes, wanted = pending[lost], hashes[lost] >> bits, (wanted[0][lost], wanted[1][lost])
+        hashes = hashes * 0x2545F491 + wanted[0] + wanted[1]
+    examples = (last == rows).nonzero()[0]
+    rows = np.empty_like(rows)
+    rows[examples] = np.arange(len(examples))
+    return rows.take(last), examples
 
 
 class Lookup:

@@ -8,12 +8,12 @@ import polars as pl
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Reject
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
-from tailwatch_pipelines.formats.counters.lookup import Flags, Hashes, Integers, hashes_of, mixed
+from tailwatch_pipelines.formats.counters.lookup import Flags, Integers, Memo, hashes_of, mixed
 from tailwatch_pipelines.formats.counters.samples import BAD_TIME, NO_TIME, Keys, Locate, Pairs, Samples, microseconds
 from tailwatch_pipelines.records import PORT_METRICS, RECORDS, TEXT, TIME, Record
 
 _RECORD_HASHES = hashes_of(pl.Series(list(RECORDS)))
-_PORT_METRIC_HASHES = np.sort(hashes_of(pl.Series(PORT_METRICS)))
+_OF_RECORDS = Memo(max_size=100_000)
 
 
 @dataclass
@@ -42,12 +42,16 @@ def split_points(
         ]
 
     named = replace(samples, names=Keys(mixed(measurements.hashes, samples.names.hashes), fetch))
-    parts, is_record = [], np.zeros(len(samples), np.bool_)
+    parts: list[Decoded] = []
+    is_record = np.zeros(len(samples), np.bool_)
+    # Points of `ports` that hold only metrics are the bulk of all input, and take the way of any other counter.
+    of_records = _OF_RECORDS.answers(named.names.hashes, lambda rows: np.array(list(map(_of_record, fetch(rows)))))
+    if not of_records.any():
+        return named, parts
     for record, record_hash in zip(RECORDS.values(), _RECORD_HASHES, strict=True):
         mine = measurements.hashes == record_hash
-        if record.name == "ports" and mine.any():
-            # Points that hold only metrics are the bulk of all input, and take the quicker way of any other counter.
-            unusual = mine & ~_among(samples.names.hashes, _PORT_METRIC_HASHES)
+        if record.name == "ports":
+            unusual = mine & (of_records > 0)
             mine = np.isin(samples.message, samples.message[unusual]) if unusual.any() else unusual
         if mine.any():
             parts.append(_record_rows(record, samples.where(mine), read_tags, locate, context))
@@ -55,9 +59,9 @@ def split_points(
     return named.where(~is_record), parts
 
 
-def _among(hashes: Hashes, ordered: Hashes) -> Flags:
-    found: Flags = ordered.take(ordered.searchsorted(hashes), mode="clip") == hashes
-    return found
+def _of_record(name: str) -> int:
+    measurement, _, field = name.partition("/")
+    return int(measurement in RECORDS and not (measurement == "ports" and field in PORT_METRICS))
 
 
 def _record_rows(

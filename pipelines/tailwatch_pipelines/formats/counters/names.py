@@ -40,9 +40,22 @@ class Meaning:
     port: str | None = None
     queue: str | None = None
 
-    @property
+    @cached_property
     def record(self) -> RecordName | None:
         return _RECORD_OF.get(self.rule.metric)
+
+    @cached_property
+    def placing(self) -> tuple[object, ...]:
+        """All that bears on where its values go. Names that agree in this share one reading of each label set."""
+        rule = self.rule
+        by_itself = self.record in (None, "settings") or self.name.startswith("infiniband_hca_")
+        own = self.name if by_itself else (rule.source, rule.metric.endswith("_dbm"), self.is_strict)
+        return self.record, own, rule.part, rule.queued, self.port, self.queue
+
+    @property
+    def is_strict(self) -> bool:
+        """A bad value or a missing port rejects the line, as it does in a file of the records themselves."""
+        return self.rule.source == CONTRACT and self.name.startswith("ports/")
 
     @cached_property
     def explained(self) -> str:

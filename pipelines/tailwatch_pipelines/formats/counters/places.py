@@ -94,8 +94,8 @@ def locate(meaning: Meaning, labels: Labels, options: CounterOptions) -> Place:
     return Place((device, port, _queue(meaning, labels, options)), Notes(facts))
 
 
-def _first(labels: Labels, keys: Iterable[str], own: Iterable[str] = ()) -> str | None:
-    for key in (*map(normalised, own), *keys):
+def _first(labels: Labels, keys: Iterable[str], own: tuple[str, ...] = ()) -> str | None:
+    for key in (*map(normalised, own), *keys) if own else keys:
         if key in labels:
             return labels[key]
     return None

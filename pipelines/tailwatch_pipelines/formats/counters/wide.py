@@ -1,7 +1,8 @@
 """Merging single values into one row for each place and time."""
 
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 
 from tailwatch_pipelines.formats.base import Decoded
 from tailwatch_pipelines.formats.counters.catalog import Catalog
-from tailwatch_pipelines.formats.counters.lookup import Flags, Integers
+from tailwatch_pipelines.formats.counters.lookup import Flags, Integers, numbered_pairs
+from tailwatch_pipelines.formats.counters.places import PLACE_COLUMNS
 from tailwatch_pipelines.records import COUNTER, INTEGER, REAL, RECORDS, TIME, RecordName
 
 _ARROW_TYPES = {COUNTER: pa.uint64(), INTEGER: pa.int64(), REAL: pa.float64(), TIME: pa.timestamp("us", "UTC")}
@@ -34,20 +36,20 @@ class Cells(NamedTuple):
 def wide_rows(record: RecordName, cells: Cells, catalog: Catalog, decoded: Decoded) -> pl.DataFrame:
     """Conformed rows, but for the devices that the labels leave unsaid."""
     metrics, columns = _columns(cells.meanings, catalog)
-    rows, examples = _numbered(cells.places, cells.time_us)
+    rows, examples = numbered_pairs(cells.places, cells.time_us)
     bits, reported = _spread(cells.bits, columns, rows, len(metrics), len(examples))
     if np.count_nonzero(reported) < len(rows):
         kept, turns = _take_turns(cells, rows * len(metrics) + columns, catalog, decoded)
         cells = cells.where(kept)
-        rows, examples = _numbered(rows[kept], turns)
+        rows, examples = numbered_pairs(rows[kept], turns)
         bits, reported = _spread(cells.bits, columns[kept], rows, len(metrics), len(examples))
-    schema, height = RECORDS[record].schema, len(examples)
-    places = catalog.places[record].frame[pl.Series(cells.places[examples].astype(np.uint32))]
-    found = {column.name: column for column in places.get_columns()}
-    found["time"] = _series("time", TIME, cells.time_us[examples], None)
-    for metric, values, valid in zip(metrics, bits, np.packbits(reported, axis=1, bitorder="little"), strict=True):
-        found[metric] = _series(metric, schema[metric], values, valid)
-    return pl.DataFrame([found[name] if name in found else _nulls(record, name, height) for name in schema])
+    cells = cells.where(examples)
+    # Column by column, as gathering a whole frame waits for polars' thread pool.
+    positions = pl.Series(cells.places.astype(np.uint32))
+    places = [column[positions] for column in catalog.places[record].frame]
+    valid = np.packbits(reported, axis=1, bitorder="little")
+    buffers = {metric: (valid[column], bits[column]) for column, metric in enumerate(metrics)}
+    return _frame(record, len(examples), {"time": (None, cells.time_us), **buffers}, places)
 
 
 def _columns(meanings: Integers, catalog: Catalog) -> tuple[list[str], Integers]:
@@ -56,27 +58,6 @@ def _columns(meanings: Integers, catalog: Catalog) -> tuple[list[str], Integers]
     for number in counts.nonzero()[0].tolist():
         counts[number] = metrics.setdefault(catalog.meanings.items[number].rule.metric, len(metrics))
     return list(metrics), counts.take(meanings)
-
-
-def _numbered(first: Integers, second: Integers) -> tuple[Integers, Integers]:
-    """Number the distinct pairs in order of `second`, then `first`. Also gives a position of each."""
-    # Most formats send a row's values side by side, so only the first of each run is sorted.
-    starts = np.ones(len(first), np.bool_)
-    starts[1:] = (first[1:] != first[:-1]) | (second[1:] != second[:-1])
-    heads = starts.nonzero()[0]
-    first, second = first.take(heads), second.take(heads)
-    second = second - second.min()
-    width = int(first.max()) + 1
-    if int(second.max()) >= 2**62 // width:
-        second = np.unique(second, return_inverse=True)[1]
-    keys = second * width + first
-    order = keys.argsort()
-    keys = keys.take(order)
-    fresh = np.ones(len(keys), np.bool_)
-    fresh[1:] = keys[1:] != keys[:-1]
-    numbers = np.empty(len(keys), np.int64)
-    numbers[order] = fresh.cumsum() - 1
-    return numbers if len(heads) == len(starts) else numbers.take(starts.cumsum() - 1), heads.take(order[fresh])
 
 
 def _spread(
@@ -108,19 +89,30 @@ def _take_turns(cells: Cells, cell_ids: Integers, catalog: Catalog, decoded: Dec
     return kept, turns
 
 
-def _series(name: str, dtype: pl.DataType, bits: NDArray[np.integer], valid: NDArray[np.uint8] | None) -> pl.Series:
-    buffers = [None if valid is None else pa.py_buffer(valid), pa.py_buffer(bits)]
-    return pl.Series(name, pa.Array.from_buffers(_ARROW_TYPES[dtype], len(bits), buffers))
+def _frame(
+    record: RecordName, height: int, buffers: Mapping[str, tuple[Any, Any]], places: list[pl.Series]
+) -> pl.DataFrame:
+    """Wrap validity bits and values as columns. One struct is a third the cost of a Series for each."""
+    kind, absent = _layout(record, tuple(buffers))
+    children = [
+        pa.Array.from_buffers(field.type, height, [None if valid is None else pa.py_buffer(valid), pa.py_buffer(bits)])
+        for field, (valid, bits) in zip(kind, buffers.values(), strict=True)
+    ]
+    frame = pl.Series(pa.Array.from_buffers(kind, height, [None], children=children)).struct.unnest()
+    nulls = absent.slice(0, height) if height <= absent.height else absent.clear(height)
+    return frame.hstack([*places, *nulls])[list(RECORDS[record].schema)]
 
 
-def _nulls(record: RecordName, name: str, height: int) -> pl.Series:
-    spare = _spare_nulls(record, name)
-    return spare.slice(0, height) if height <= _SPARE_NULLS else spare.clear(height)
+@lru_cache(256)
+def _layout(record: RecordName, present: tuple[str, ...]) -> tuple[pa.StructType, pl.DataFrame]:
+    schema = RECORDS[record].schema
+    absent = [name for name in schema if name not in present and name not in PLACE_COLUMNS[record]]
+    return pa.struct([(name, _ARROW_TYPES[schema[name]]) for name in present]), _spare_nulls(record)[absent]
 
 
 @cache
-def _spare_nulls(record: RecordName, name: str) -> pl.Series:
-    return pl.Series(name, dtype=RECORDS[record].schema[name]).clear(_SPARE_NULLS)
+def _spare_nulls(record: RecordName) -> pl.DataFrame:
+    return RECORDS[record].empty().clear(_SPARE_NULLS)
 
 
 def warn(decoded: Decoded, warning: str) -> None:

@@ -151,6 +151,7 @@ def _labels_2(
     named = is_name.take(keys).nonzero()[0]
     _require(len(named) == len(starts) and ((pair_starts <= named) & (named < pair_ends)).all())
     pairs = mixed(symbols.hashes.take(keys), symbols.hashes.take(values))
+    pairs[named] = 0
 
     def fetch(rows: Integers) -> list[str]:
         texts, numbers = symbols.fetch(np.arange(len(symbols.hashes))), references.tolist()
