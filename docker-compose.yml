@@ -1,9 +1,9 @@
 # Kafka, Tailwatch, Grafana, Alertmanager and a simulated cluster's feed.
 #
-#   sh deploy/compose/make-env.sh    # once: writes random secrets to .env
-#   docker compose up --build
+#   docker compose up --build --detach
+#   docker compose exec tailwatch cat /secrets/tailwatch/token    # for http://localhost:8480
+#   docker compose exec tailwatch cat /secrets/grafana/password   # for admin on http://localhost:3000
 #
-# Tailwatch is then on http://localhost:8480 and Grafana on http://localhost:3000 (user admin).
 # For real telemetry, leave the feed out: docker compose up --build --scale demo=0
 name: tailwatch
 
@@ -17,6 +17,24 @@ x-tailwatch: &tailwatch
   cap_drop: [ALL]
 
 services:
+  # Runs once, before the others, so that no password is written in this file.
+  secrets:
+    <<: *tailwatch
+    restart: "no"
+    user: "0"
+    network_mode: none
+    entrypoint: [sh, /make-secrets.sh]
+    command: [/secrets]
+    environment:
+      TAILWATCH_TOKEN: ${TAILWATCH_TOKEN:-}
+      TAILWATCH_READ_TOKEN: ${TAILWATCH_READ_TOKEN:-}
+      GRAFANA_ADMIN_PASSWORD: ${GRAFANA_ADMIN_PASSWORD:-}
+    volumes:
+      - ./deploy/compose/make-secrets.sh:/make-secrets.sh:ro
+      - tailwatch-secrets:/secrets/tailwatch
+      - grafana-secrets:/secrets/grafana
+    healthcheck: {disable: true}
+
   kafka:
     <<: *service
     image: apache/kafka:4.3.1
@@ -43,7 +61,7 @@ services:
       # Healthy means that the topic exists, so that nothing starts before it can be used.
       test: >-
         /opt/kafka/bin/kafka-topics.sh --bootstrap-server kafka:19092 --create --if-not-exists --topic telemetry
-      interval: 15s
+      interval: 20s
       timeout: 30s
       retries: 10
 
@@ -52,17 +70,18 @@ services:
     command: [serve, --host, 0.0.0.0, --data, /data, --kafka, "kafka:19092", --topic, telemetry]
     ports: ["127.0.0.1:8480:8480"]
     environment:
-      TAILWATCH_TOKEN: ${TAILWATCH_TOKEN:?run sh deploy/compose/make-env.sh}
-      TAILWATCH_READ_TOKEN: ${TAILWATCH_READ_TOKEN:?run sh deploy/compose/make-env.sh}
+      TAILWATCH_TOKEN_FILE: /secrets/tailwatch/token
+      TAILWATCH_READ_TOKEN_FILE: /secrets/tailwatch/read-token
       TAILWATCH_PUBLIC_URL: http://localhost:8480
       TAILWATCH_ALERTS__ALERTMANAGERS: '["http://alertmanager:9093"]'
       TAILWATCH_GRAFANA__URL: http://grafana:3000
       TAILWATCH_GRAFANA__TAILWATCH_URL: http://tailwatch:8480
       TAILWATCH_GRAFANA__USER: admin
-      TAILWATCH_GRAFANA__PASSWORD: ${GRAFANA_ADMIN_PASSWORD:?run sh deploy/compose/make-env.sh}
-    volumes: ["tailwatch:/data"]
+      TAILWATCH_GRAFANA__PASSWORD_FILE: /secrets/grafana/password
+    volumes: ["tailwatch:/data", "tailwatch-secrets:/secrets/tailwatch:ro", "grafana-secrets:/secrets/grafana:ro"]
     stop_grace_period: 30s
     depends_on:
+      secrets: {condition: service_completed_successfully}
       kafka: {condition: service_healthy}
 
   demo:
@@ -79,10 +98,12 @@ services:
     image: grafana/grafana:13.2.3
     ports: ["127.0.0.1:3000:3000"]
     environment:
-      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_ADMIN_PASSWORD:?run sh deploy/compose/make-env.sh}
+      GF_SECURITY_ADMIN_PASSWORD__FILE: /secrets/grafana/password
       # Downloaded at the first start. Without internet access, build it into the image.
       GF_PLUGINS_PREINSTALL_SYNC: yesoreyeram-infinity-datasource@4.1.9
-    volumes: ["grafana:/var/lib/grafana"]
+    volumes: ["grafana:/var/lib/grafana", "grafana-secrets:/secrets/grafana:ro"]
+    depends_on:
+      secrets: {condition: service_completed_successfully}
 
   alertmanager:
     <<: *service
@@ -95,6 +116,8 @@ services:
 volumes:
   kafka:
   tailwatch:
+  tailwatch-secrets:
   demo:
   grafana:
+  grafana-secrets:
   alertmanager:

@@ -1,6 +1,6 @@
 """The `[grafana]` section of the configuration."""
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, ConfigDict, Field, FilePath, SecretStr
 
 
 class GrafanaOptions(BaseModel):
@@ -14,11 +14,17 @@ class GrafanaOptions(BaseModel):
     token: SecretStr | None = None
     """A service account token. Editor is enough for the dashboards; the data source needs Admin."""
 
+    token_file: FilePath | None = None
+    """A file that holds `token`."""
+
     user: str | None = None
     """A user to sign in as, for a Grafana so new that it has no service account yet."""
 
     password: SecretStr | None = None
     """That user's password."""
+
+    password_file: FilePath | None = None
+    """A file that holds `password`."""
 
     tailwatch_url: str | None = None
     """Where Grafana's server, not the browser, reaches Tailwatch, if that is not `public_url` or the service's own
@@ -36,7 +42,7 @@ class GrafanaOptions(BaseModel):
     overwrite: bool = False
     """Replace dashboards that were edited in Grafana. Off, because that erases someone's work."""
 
-    ca_file: str | None = None
+    ca_file: FilePath | None = None
     """A file of certificate authorities to trust, for a Grafana with a private certificate."""
 
     timeout_seconds: float = Field(default=15.0, gt=0)

@@ -91,7 +91,9 @@ def _results() -> list[list[Json]]:
     return [
         [*durations, _lines("Share spent waiting", "For a late rank. It points at a host.", RATIO, waiting)],
         [
-            _lines("Open incidents", "By cause.", None, {"{{cause}}": f"{_metric('open_incidents')} > 0"}),
+            _lines(
+                "Incidents by cause", "Those that were open.", None, {"{{cause}}": f"{_metric('open_incidents')} > 0"}
+            ),
             _lines("GPU-hours lost by cause", "In the 24 hours before each point.", None, lost),
             _lines("Events in progress", "Conditions on ports and GPUs.", None, events),
         ],

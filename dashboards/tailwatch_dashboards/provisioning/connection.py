@@ -8,6 +8,7 @@ from urllib.parse import urljoin
 from grafana_client import GrafanaApi
 from grafana_client.client import GrafanaException, GrafanaTimeoutError
 from niquests import exceptions as network
+from pydantic import SecretStr
 
 from tailwatch_dashboards.options import GrafanaOptions
 from tailwatch_dashboards.provisioning.addresses import parse_address
@@ -32,11 +33,10 @@ class Connection:
             raise ProvisionError("no Grafana is configured: set `url` under [grafana], or TAILWATCH_GRAFANA__URL")
         address = parse_address(options.url, "Grafana's")
         self.url = address.url
-        token = options.token.get_secret_value().strip() if options.token else None
+        token = _secret(options.token, options.token_file).strip()
         if token and not (token.isascii() and token.isprintable()):
             raise ProvisionError("Grafana's token holds a line break or a character that no token has: copy it again")
-        password = options.password.get_secret_value() if options.password else ""
-        login = (options.user, password) if options.user else address.login
+        login = (options.user, _secret(options.password, options.password_file)) if options.user else address.login
         self._signed_in = bool(token or login)
         self._secrets = [secret for secret in (token, login[1] if login else None, *other_secrets) if secret]
         self.api = GrafanaApi.from_url(f"{self.url}/", credential=token or login, timeout=options.timeout_seconds)
@@ -45,9 +45,7 @@ class Connection:
         # A followed redirect turns a write into a read that seems to succeed.
         self.api.client.s.max_redirects = 0
         if options.ca_file:
-            if not Path(options.ca_file).is_file():
-                raise ProvisionError(f"`ca_file` under [grafana] is {options.ca_file}, which is not a file")
-            self.api.client.verify = options.ca_file
+            self.api.client.verify = str(options.ca_file)
 
     def close(self) -> None:
         self.api.client.s.close()
@@ -74,17 +72,23 @@ class Connection:
         except network.RequestException:
             raise UnreachableError(f"cannot reach Grafana at {self.url}: check the address, and that it runs") from None
         if not isinstance(answer, dict | list):
-            raise ProvisionError(f"{self.url} answered with a page, not Grafana's API. {PROXY_HINT} {SUB_PATH_HINT}")
+            raise self._not_grafana()
         return answer
 
     def find(self, doing: str, request: Callable[..., Any], *arguments: Any, absent: Iterable[int] = (404,)) -> Any:
         """Like `call`, but None where Grafana says that there is no such thing."""
         try:
-            return self.call(doing, request, *arguments)
+            answer = self.call(doing, request, *arguments)
         except RefusedError as error:
             if error.status in absent:
                 return None
             raise
+        if isinstance(answer, dict) and not answer.keys() & {"uid", "dashboard"}:
+            raise self._not_grafana()
+        return answer
+
+    def _not_grafana(self) -> ProvisionError:
+        return ProvisionError(f"what answers at {self.url} is not Grafana's API. {PROXY_HINT} {SUB_PATH_HINT}")
 
     def _refusal(self, doing: str, error: Any) -> ProvisionError:
         status = error.status_code
@@ -108,3 +112,9 @@ class Connection:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return " ".join("".join(char if char.isprintable() else " " for char in text).split())[:LONGEST_QUOTE]
+
+
+def _secret(value: SecretStr | None, file: Path | None) -> str:
+    if file:
+        return file.read_text(encoding="utf-8-sig", errors="replace").strip()
+    return value.get_secret_value() if value else ""

@@ -58,7 +58,7 @@ class Feed:
 async def run_feed(send: Send, folder: Path, clock: Clock = utc_now, rows_a_message: int = 200_000) -> None:
     """Never returns. After a restart the cluster reboots where the feed stopped, so no time gets two stories."""
     marker = folder / MARKER
-    start, seed = _beginning(marker, clock())
+    start, seed = beginning(marker, clock())
     feed = await asyncio.to_thread(Feed, start, seed, rows_a_message)
     while True:
         seconds = min(max(feed.seconds_behind(clock()), 0.0), 2 * story.HISTORY_SECONDS)
@@ -69,7 +69,7 @@ async def run_feed(send: Send, folder: Path, clock: Clock = utc_now, rows_a_mess
         await asyncio.sleep(LIVE_EVERY_SECONDS)
 
 
-def _beginning(marker: Path, now: datetime) -> tuple[datetime, int]:
+def beginning(marker: Path, now: datetime) -> tuple[datetime, int]:
     start = (now - timedelta(seconds=story.HISTORY_SECONDS)).replace(microsecond=0)
     if not marker.exists():
         return start, 0
