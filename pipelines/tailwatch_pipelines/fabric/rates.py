@@ -18,34 +18,50 @@ SATURATES_AT = {
 }
 
 
-def counter_increases(ports: pl.DataFrame, counters: Sequence[str] = PORT_COUNTERS) -> pl.DataFrame:
+def reported(frame: pl.DataFrame, names: Sequence[str]) -> list[str]:
+    """Those of the columns that the frame has and that hold a value."""
+    return [name for name in names if name in frame.columns and frame[name].null_count() < frame.height]
+
+
+def counter_increases(
+    ports: pl.DataFrame, counters: Sequence[str] = PORT_COUNTERS, *, keep: Sequence[str] = ()
+) -> pl.DataFrame:
     """One row a port, queue and time, sorted so. For each reported counter `c` it has:
 
     `c`, the increase since that counter's previous sample (null for the first, and while it is saturated), and
     `c_seconds`, the time between the two. A fall is a reset, never a wrap: the increase is then the new value,
-    a lower bound, and `reset` is true. Samples that share a time count as the last of them.
+    a lower bound, and `reset` is true. `saturated` is true where a counter is stuck at its largest value.
+    Samples that share a time count as the highest of them. The reported columns of `keep` are passed through.
     """
-    reported = [name for name in counters if name in ports.columns and ports[name].null_count() < ports.height]
-    samples = ports.select(*PORT_KEY, "time", *reported).sort(*PORT_KEY, "time")
-    numbered = samples.with_columns(series=pl.struct(PORT_KEY).rle_id())
-    if numbered.select(((pl.col("series").diff() == 0) & (pl.col("time") == pl.col("time").shift())).any()).item():
-        numbered = numbered.group_by("series", *PORT_KEY, "time", maintain_order=True).max()
+    names, kept = reported(ports, counters), reported(ports, keep)
+    samples = _in_series(ports.select(*PORT_KEY, "time", *names, *kept))
     columns: list[pl.Expr] = []
-    resets = [pl.lit(False)]
-    for name in reported:
-        value = pl.col(name)
-        gaps = numbered[name].null_count() > 0
-
-        def previous(column: pl.Expr, value: pl.Expr = value, gaps: bool = gaps) -> pl.Expr:
-            return (pl.when(value.is_not_null()).then(column).forward_fill() if gaps else column).shift()
-
-        before = previous(value)
-        known = value.is_not_null() & (previous(pl.col("series")) == pl.col("series"))
+    resets, saturations = [pl.lit(False)], [pl.lit(False)]
+    for name in names:
+        value, sparse = pl.col(name), samples[name].null_count() > 0
+        before = _previous(value, value, sparse)
+        known = value.is_not_null() & (_previous(pl.col("series"), value, sparse) == pl.col("series"))
         if name in SATURATES_AT:
-            known &= ~(value.is_in(list(SATURATES_AT[name])) & (value == before))
+            stuck = (known & value.is_in(list(SATURATES_AT[name])) & (value == before)).fill_null(False)
+            known &= ~stuck
+            saturations.append(stuck)
         fell = known & (value < before)
         increase = pl.when(fell).then(value).when(known).then(value - before)
-        seconds = pl.when(known).then((pl.col("time") - previous(pl.col("time"))).dt.total_microseconds() / 1e6)
-        columns += [increase.cast(REAL).alias(name), seconds.alias(f"{name}_seconds")]
+        elapsed_us = (pl.col("time") - _previous(pl.col("time"), value, sparse)).dt.total_microseconds()
+        columns += [increase.cast(REAL).alias(name), pl.when(known).then(elapsed_us / 1e6).alias(f"{name}_seconds")]
         resets.append(fell.fill_null(False))
-    return numbered.lazy().select(*PORT_KEY, "time", *columns, reset=pl.any_horizontal(resets)).collect()
+    flags = {"reset": pl.any_horizontal(resets), "saturated": pl.any_horizontal(saturations)}
+    return samples.lazy().with_columns(*columns, **flags).drop("series").collect()
+
+
+def _in_series(samples: pl.DataFrame) -> pl.DataFrame:
+    """Sorted, with one row a time, and each port and queue numbered in `series`."""
+    numbered = samples.sort(*PORT_KEY, "time").with_columns(series=pl.struct(PORT_KEY).rle_id())
+    if numbered.select(((pl.col("series").diff() == 0) & (pl.col("time") == pl.col("time").shift())).any()).item():
+        return numbered.group_by("series", *PORT_KEY, "time", maintain_order=True).max()
+    return numbered
+
+
+def _previous(column: pl.Expr, counter: pl.Expr, sparse: bool) -> pl.Expr:
+    """The column in the last row before this one that reports the counter."""
+    return (pl.when(counter.is_not_null()).then(column).forward_fill() if sparse else column).shift()

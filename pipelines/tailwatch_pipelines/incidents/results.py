@@ -69,6 +69,8 @@ class Correlation(BaseModel):
     coefficient: float
     lag_seconds: float
     signal: str
+    # The coarser of the two sources' sampling periods. The lag is no finer than this.
+    resolution_seconds: float | None = None
 
 
 class Incident(BaseModel):

@@ -1,0 +1,181 @@
+"""What each port did before a slowdown and during it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from tailwatch_pipelines.fabric.rates import counter_increases, reported
+from tailwatch_pipelines.fabric.topology import Port
+from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.records import PORT_KEY, REAL, TEXT
+
+ERROR_COUNTERS = ("crc_errors", "symbol_errors", "fec_uncorrected", "rx_errors")
+COUNTERS = (
+    "tx_bytes", "rx_bytes", "pause_rx_us", "pause_tx_us", "pause_rx_frames", "pause_tx_frames", "xmit_wait",
+    "pfc_watchdog", "ecn_marked", "cnp_rx", "drops", "retransmits", "link_flaps", *ERROR_COUNTERS,
+)  # fmt: skip
+GAUGES = ("queue_bytes", "queue_peak_bytes", "link_up", "speed_gbps", "rx_power_dbm")
+PORT_COLUMNS = ("time", *PORT_KEY, *COUNTERS, *GAUGES)
+# Several priorities can be paused at once, so their times do not add up.
+CONCURRENT = ("pause_rx_us", "pause_tx_us", "queue_bytes", "queue_peak_bytes")
+# A frame asks for at most 65,535 quanta of 512 bits. Most pauses are called off early; take an eighth.
+PAUSED_BITS_PER_FRAME = 65_535 * 512 / 8
+USUAL_SPEED_GBPS = 200.0
+PACKET_BYTES = 4096
+
+
+class Shift(NamedTuple):
+    """None where it was not reported."""
+
+    before: float | None
+    during: float | None
+
+    @property
+    def gain(self) -> float:
+        return self.during - self.before if self.before is not None and self.during is not None else 0.0
+
+    def surged(self, ratio: float, floor: float) -> bool:
+        return self.before is not None and self.during is not None and self.during > max(floor, ratio * self.before)
+
+
+@dataclass(frozen=True)
+class PortShift:
+    """Counters are rates a second. `paused` and `pausing` are shares of the time, from either end's counters."""
+
+    port: Port
+    values: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> Shift:
+        return Shift(self.values.get(f"{name}_before"), self.values.get(name))
+
+    @property
+    def queue(self) -> str | None:
+        queue: str | None = self.values.get("queue")
+        return queue
+
+    @property
+    def line_bytes(self) -> float:
+        """Bytes a second at full speed. Where no speed is known, the port is taken to be half full at its busiest."""
+        speed: float | None = self["speed_gbps"].before or self.values.get("cabled_gbps")
+        return speed * 1e9 / 8 if speed else 2 * max(self["tx_bytes"].before or 1, self["tx_bytes"].during or 1)
+
+    @property
+    def load_gain(self) -> float:
+        return self["tx_bytes"].gain / self.line_bytes
+
+
+def port_samples(ports: pl.DataFrame) -> pl.DataFrame:
+    """Each sample's counter increases beside its gauges. A reset's increase is only a bound, so it is left out."""
+    samples = counter_increases(ports, COUNTERS, keep=GAUGES)
+    counters = [name for name in COUNTERS if name in samples.columns]
+    return samples.with_columns(pl.when(~pl.col("reset")).then(name) for name in counters)
+
+
+class Contrast:
+    def __init__(self, samples: pl.DataFrame, cabling: pl.DataFrame, before: Span, during: Span, tick_seconds: float):
+        self.samples, self.before, self.during = samples, before, during
+        past = _by_port(samples.filter(before.holds()), healthy=True).drop("queue")
+        present = _by_port(samples.filter(during.holds()), healthy=False)
+        links = cabling.select("device", "port", "peer_device", "peer_port", cabled_gbps="speed_gbps")
+        self.frame = (
+            _with_pauses(present, links, tick_seconds)
+            .join(
+                _with_pauses(past, links, tick_seconds).drop("peer_device", "peer_port", "cabled_gbps"),
+                on=["device", "port"],
+                how="full",
+                coalesce=True,
+                suffix="_before",
+            )
+            .sort("device", "port")
+        )
+        self._devices: dict[str, dict[str, PortShift]] = {}
+
+    def on(self, device: str) -> list[PortShift]:
+        return list(self._ports_of(device).values())
+
+    def at(self, port: Port) -> PortShift:
+        return self._ports_of(port[0]).get(port[1]) or PortShift(port, {})
+
+    def where(self, condition: pl.Expr) -> Iterator[PortShift]:
+        for row in self.frame.filter(condition).iter_rows(named=True):
+            yield PortShift((row["device"], row["port"]), row)
+
+    def _ports_of(self, device: str) -> dict[str, PortShift]:
+        if device not in self._devices:
+            names = self.frame["device"]
+            first, end = names.search_sorted(device, "left"), names.search_sorted(device, "right")
+            rows = self.frame.slice(first, end - first).iter_rows(named=True)
+            self._devices[device] = {row["port"]: PortShift((device, row["port"]), row) for row in rows}
+        return self._devices[device]
+
+
+def rate_of(name: str) -> pl.Expr:
+    seconds = pl.col(f"{name}_seconds").filter(pl.col(name).is_not_null()).sum()
+    return pl.when(seconds > 0).then(pl.col(name).sum() / seconds).alias(name)
+
+
+def _by_port(samples: pl.DataFrame, *, healthy: bool) -> pl.DataFrame:
+    """The healthy side takes a gauge's best reading and the other its worst, so an onset that is off does no harm."""
+    counters, gauges = reported(samples, COUNTERS), reported(samples, GAUGES)
+    up = pl.col("link_up").fill_null(1) > 0 if "link_up" in gauges else pl.lit(True)
+    levels = [
+        pl.col(name).mean() if name.startswith("queue") else _extreme(name, up, healthy).cast(REAL) for name in gauges
+    ]
+    queues = samples.group_by(PORT_KEY).agg(
+        *map(rate_of, counters), *levels, saturated=pl.col("saturated").any() if counters else pl.lit(False)
+    )
+    ports = _whole_ports(queues, counters, gauges) if queues["queue"].count() else queues
+    absent = [pl.lit(None, REAL).alias(name) for name in (*COUNTERS, *GAUGES) if name not in ports.columns]
+    return ports.with_columns(absent).with_columns(
+        errors=pl.max_horizontal(ERROR_COUNTERS), depth=pl.coalesce("queue_peak_bytes", "queue_bytes")
+    )
+
+
+def _extreme(name: str, up: pl.Expr, highest: bool) -> pl.Expr:
+    values = pl.when(up).then(name) if name != "link_up" else pl.col(name)
+    values = values.filter(values > 0) if name == "speed_gbps" else values
+    return (values.max() if highest else values.min()).alias(name)
+
+
+def _whole_ports(queues: pl.DataFrame, counters: list[str], gauges: list[str]) -> pl.DataFrame:
+    """A whole-port row already holds its priorities, so they are added up only where there is none."""
+
+    def merged(name: str) -> pl.Expr:
+        parts = pl.col(name).max() if name in CONCURRENT or name in gauges else pl.col(name).sum()
+        whole = pl.col(name).filter(pl.col("queue").is_null()).first()
+        return pl.coalesce(whole, pl.when(pl.col(name).count() > 0).then(parts)).alias(name)
+
+    signs = ("pause_tx_us", "pause_rx_us", "pause_tx_frames", "pause_rx_frames", "ecn_marked", "drops", "tx_bytes")
+    order = [pl.col(name).fill_null(0) for name in signs if name in counters]
+    return (
+        queues.sort(*order, "queue")
+        .group_by("device", "port")
+        .agg(pl.col("queue").drop_nulls().last(), *map(merged, [*counters, *gauges]), pl.col("saturated").any())
+    )
+
+
+def _with_pauses(ports: pl.DataFrame, links: pl.DataFrame, tick_seconds: float) -> pl.DataFrame:
+    """Either end's counters tell who paused whom, so an end that reports nothing still gets a row."""
+    ports = ports.join(links, on=["device", "port"], how="full", coalesce=True)
+    bits_a_second = pl.coalesce("speed_gbps", "cabled_gbps", pl.lit(USUAL_SPEED_GBPS)) * 1e9
+    own = ports.with_columns(
+        held=pl.coalesce(pl.col("pause_rx_us") / 1e6, pl.col("xmit_wait") * tick_seconds),
+        holding=pl.col("pause_tx_us") / 1e6,
+        held_frames=pl.col("pause_rx_frames") * PAUSED_BITS_PER_FRAME / bits_a_second,
+        holding_frames=pl.col("pause_tx_frames") * PAUSED_BITS_PER_FRAME / bits_a_second,
+    )
+    shares = ("held", "holding", "held_frames", "holding_frames")
+    far = own.select(*shares, "rx_bytes", "tx_bytes", peer_device="device", peer_port="port").cast({"peer_port": TEXT})
+    return (
+        own.join(far, on=["peer_device", "peer_port"], how="left", suffix="_far")
+        .with_columns(
+            paused=pl.coalesce("held", "holding_far", "held_frames", "holding_frames_far").clip(0, 1),
+            pausing=pl.coalesce("holding", "held_far", "holding_frames", "held_frames_far").clip(0, 1),
+            pause_timed=pl.coalesce("holding", "held_far").is_not_null(),
+            tx_bytes=pl.coalesce("tx_bytes", "rx_bytes_far"),
+            rx_bytes=pl.coalesce("rx_bytes", "tx_bytes_far"),
+        )
+        .drop(*shares, pl.selectors.ends_with("_far"))
+    )

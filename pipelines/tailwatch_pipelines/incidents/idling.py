@@ -1,0 +1,139 @@
+"""GPU idle time from each source that can show it, and how closely it followed a network signal.
+
+A GPU that waits in a collective reads 100% utilisation, so `util` is never used for this.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.incidents.contrast import Contrast, rate_of
+from tailwatch_pipelines.incidents.faults import Fault
+from tailwatch_pipelines.incidents.pace import BUCKET_SECONDS, bucket_of
+from tailwatch_pipelines.incidents.results import Correlation, Evidence, Series
+
+ACTIVITY = {"sm_active": "SM activity", "tensor_active": "tensor activity"}
+LONGEST_LAG_SECONDS = 60
+LEAST_POINTS = 5
+# A lag must improve the coefficient by this much to be believed, since a step correlates well at any small lag.
+LAG_PENALTY = 0.01
+# Two sources disagree when one shows less than this share of the other's idle time.
+AGREEMENT = 0.25
+
+
+@dataclass(frozen=True)
+class Idleness:
+    """The share of the time in which a job's GPUs did no useful work, by `time`."""
+
+    name: str
+    values: pl.DataFrame
+    resolution_seconds: float
+
+    def mean(self, span: Span) -> float | None:
+        value = self.values.filter(span.holds())["value"].mean()
+        return value if isinstance(value, float) else None
+
+
+def series_of(values: pl.DataFrame, name: str, kind: str, unit: str) -> Series:
+    rounded = values.sort("time").select("time", pl.col("value").round_sig_figs(4).fill_nan(None))
+    return Series.model_validate(
+        {
+            "name": name,
+            "kind": kind,
+            "unit": unit,
+            "times": rounded["time"].to_list(),
+            "values": rounded["value"].to_list(),
+        }
+    )
+
+
+def waiting_share(rows: pl.DataFrame, ranks: int, spacing_seconds: float, job: str) -> Idleness:
+    seconds = BUCKET_SECONDS * max(round(spacing_seconds / BUCKET_SECONDS), 1)
+    share = pl.col("duration_us").sum() / 1e6 / seconds / max(ranks, 1)
+    values = rows.group_by(bucket_of(seconds)).agg(value=share).sort("time")
+    return Idleness(f"{job}: share of time in collectives", values, seconds)
+
+
+def breakdown_share(steps: pl.DataFrame, spacing_seconds: float, job: str) -> Idleness | None:
+    timed = steps.drop_nulls("compute_us").filter(pl.col("duration_us") > 0)
+    share = 1 - pl.col("compute_us").sum() / pl.col("duration_us").sum()
+    values = timed.group_by(bucket_of()).agg(value=share).sort("time")
+    return Idleness(f"{job}: share of a step without compute", values, spacing_seconds) if timed.height else None
+
+
+def inactivity(gpus: pl.DataFrame, before: Span, job: str) -> Idleness | None:
+    """From SM or tensor activity, against its level before. An exporter repeats its last reading between its own
+    samples; repeats are dropped, so the resolution is the exporter's and not the scraper's."""
+    for column, label in ACTIVITY.items():
+        rows = gpus.drop_nulls(column)
+        usual = rows.filter(before.holds())[column].mean()
+        # A metric that reads zero while the job computes is broken, not idle.
+        if not isinstance(usual, float) or usual < 0.01:
+            continue
+        fresh = rows.filter((pl.col(column).diff().over("host", "gpu") != 0).fill_null(True))
+        gaps = fresh.select(pl.col("time").diff().over("host", "gpu").dt.total_milliseconds().median()).item()
+        repeats = fresh.height < rows.height / 2 and gaps is not None and gaps <= LONGEST_LAG_SECONDS * 1e3
+        period = rows.select(pl.col("time").diff().over("host", "gpu").dt.total_milliseconds().median()).item()
+        seconds = max(round((gaps if repeats else period or 0) / 1e3), BUCKET_SECONDS)
+        values = (fresh if repeats else rows).group_by(bucket_of()).agg(value=1 - pl.col(column).mean() / usual)
+        return Idleness(f"{job}: {label} lost", values.sort("time"), seconds)
+    return None
+
+
+def idle_evidence(sources: list[Idleness], before: Span, during: Span) -> list[Evidence]:
+    """One sentence that puts the sources side by side, and says so if they disagree."""
+    measured = [
+        (one, was, now)
+        for one in sources
+        if (was := one.mean(before)) is not None
+        if (now := one.mean(during)) is not None
+    ]
+    if not measured:
+        return []
+    parts = [
+        f"{one.name.rpartition(': ')[2]} went from {max(was, 0):.0%} to {now:.0%} (resolution {one.resolution_seconds:.0f} s)"
+        for one, was, now in measured
+    ]
+    gains = [now - was for _, was, now in measured]
+    job = measured[0][0].name.rpartition(": ")[0]
+    summary = f"GPU idle time of {job}: " + "; ".join(parts)
+    if max(gains) > 0.05 and min(gains) < AGREEMENT * max(gains):
+        summary += ". These disagree: waiting may overlap with compute, or one source may lag"
+    return [Evidence(summary=summary, series=[series_of(one.values, one.name, "gpu", "share") for one in sources])]
+
+
+def signal_of(fault: Fault, contrast: Contrast) -> pl.DataFrame:
+    """The fault's own counter or gauge over time."""
+    device, port = fault.signal_port
+    rows = contrast.samples.filter(device=device, port=port)
+    if fault.signal not in rows.columns:
+        return rows.clear().select("time", value=pl.lit(0.0))
+    rows = rows.drop_nulls(fault.signal)
+    rows = rows.filter(pl.col("queue").is_null() | pl.col("queue").is_not_null().all())
+    counted = f"{fault.signal}_seconds" in rows.columns
+    value = rate_of(fault.signal) if counted else pl.col(fault.signal).min().cast(pl.Float64)
+    queues = rows.group_by(bucket_of(), "queue").agg(value.alias("value"))
+    return queues.group_by("time").agg(pl.col("value").sum()).sort("time")
+
+
+def correlate(signal: pl.DataFrame, idle: Idleness, name: str, *, inverted: bool = False) -> Correlation | None:
+    """Pearson's coefficient at the lag that fits best. A positive lag means that the GPUs followed the network."""
+    signal = signal.drop_nulls()
+    if min(signal.height, idle.values.height) < LEAST_POINTS:
+        return None
+    times, values = signal["time"].dt.epoch("s").to_numpy(), signal["value"].to_numpy() * (-1 if inverted else 1)
+    idle_times, idle_values = idle.values["time"].dt.epoch("s").to_numpy(), idle.values["value"].to_numpy()
+    best: tuple[float, float, int] | None = None
+    for lag in range(-LONGEST_LAG_SECONDS // 4, LONGEST_LAG_SECONDS + 1, BUCKET_SECONDS):
+        shared = (idle_times - lag >= times[0]) & (idle_times - lag <= times[-1])
+        network, gpus = np.interp(idle_times[shared] - lag, times, values), idle_values[shared]
+        if len(gpus) >= LEAST_POINTS and np.ptp(network) > 0 and np.ptp(gpus) > 0:
+            coefficient = float(np.corrcoef(network, gpus)[0, 1])
+            fit = (round(coefficient - LAG_PENALTY * abs(lag) / LONGEST_LAG_SECONDS, 6), coefficient, lag)
+            best = max(best or fit, fit)
+    if best is None:
+        return None
+    resolution = max(idle.resolution_seconds, float(np.median(np.diff(times))))
+    return Correlation(coefficient=round(best[1], 2), lag_seconds=best[2], signal=name, resolution_seconds=resolution)

@@ -1,0 +1,48 @@
+"""Lost GPU time over any period, by job, cause and device."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from pydantic import BaseModel
+
+from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.incidents.results import Cause, Incident
+
+
+class Loss(BaseModel):
+    job: str
+    cause: Cause
+    # The incident's origin. Null where it has none.
+    device: str | None
+    lost_gpu_seconds: float
+    lost_gpu_hours: float
+    # Null without a price for a GPU-hour.
+    cost: float | None
+
+
+def losses(incidents: Iterable[Incident], span: Span, gpu_hour_price: float | None) -> list[Loss]:
+    """The largest first. An incident that lies partly in `span` counts in proportion, so periods add up."""
+    totals: defaultdict[tuple[str, Cause, str | None], float] = defaultdict(float)
+    for incident in incidents:
+        device = next((culprit.device for culprit in incident.culprits if culprit.role == "origin"), None)
+        if share := _share_within(incident, span):
+            for job, seconds in incident.lost_gpu_seconds_by_job.items():
+                totals[job, incident.cause, device] += share * seconds
+    return [
+        Loss(
+            job=job,
+            cause=cause,
+            device=device,
+            lost_gpu_seconds=round(seconds, 1),
+            lost_gpu_hours=round(seconds / 3600, 4),
+            cost=None if gpu_hour_price is None else round(seconds / 3600 * gpu_hour_price, 2),
+        )
+        for (job, cause, device), seconds in sorted(totals.items(), key=lambda item: (-item[1], str(item[0])))
+    ]
+
+
+def _share_within(incident: Incident, span: Span) -> float:
+    lasted = Span(incident.start, incident.end or incident.last_seen or incident.start)
+    if lasted.seconds <= 0:
+        return float(span.start <= incident.start < span.end)
+    return max(Span(max(lasted.start, span.start), min(lasted.end, span.end)).seconds, 0) / lasted.seconds

@@ -1,0 +1,91 @@
+"""The rows round an onset, read once for all the jobs that share it."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import cached_property, lru_cache
+
+import polars as pl
+
+from tailwatch_pipelines.executor import Executor
+from tailwatch_pipelines.fabric.cabling import cabling_at
+from tailwatch_pipelines.fabric.topology import Topology, Worker
+from tailwatch_pipelines.history import History, Span, Where, merge_spans
+from tailwatch_pipelines.incidents.contrast import PORT_COLUMNS, Contrast, port_samples
+from tailwatch_pipelines.incidents.faults import Fault, find_faults
+from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
+from tailwatch_pipelines.records import RecordName
+
+INSTANT, MINUTE = timedelta(microseconds=1), timedelta(minutes=1)
+# Counters may be polled once a minute, and a rate needs the sample before.
+SAMPLE_GAP = timedelta(seconds=70)
+GPU_COLUMNS = (
+    "time", "host", "gpu", "job", "util", "sm_active", "tensor_active", "sm_clock_mhz", "power_w", "temp_c", "xid",
+    "throttle_reasons",
+)  # fmt: skip
+
+
+class Scene:
+    """Sees no sample after the watermark. It holds the counters of one onset at a time."""
+
+    def __init__(self, history: History, watermark: datetime, limits: IncidentThresholds, executor: Executor) -> None:
+        self.history, self.watermark, self.limits, self.executor = history, watermark, limits, executor
+        self._samples: tuple[Span, pl.DataFrame] | None = None
+        self._topology_of = lru_cache(2)(self._build_topology)
+        self.fabric = lru_cache(4)(self._fabric)
+
+    def read(
+        self, record: RecordName, spans: Sequence[Span], columns: Sequence[str], where: Where | None = None
+    ) -> pl.DataFrame:
+        end = self.watermark + INSTANT
+        known = [Span(min(span.start, end), min(span.end, end)) for span in merge_spans(spans, MINUTE)]
+        return pl.concat(self.history.read(record, span, columns=columns, where=where) for span in known)
+
+    def topology(self, time: datetime) -> Topology:
+        times = self._links["time"]
+        latest = times.filter(times <= time).max()
+        first = times.min()
+        # Cabling changes only at a link's time, so any two moments between the same two links share it.
+        era = latest if isinstance(latest, datetime) else first - INSTANT if isinstance(first, datetime) else None
+        return self._topology_of(era)
+
+    def placements(self, job: str, time: datetime) -> pl.DataFrame:
+        """The job's latest placement on each GPU or host that began by `time`. A known end beats an open one."""
+        rows = self.history.read("placements", where={"job": [job]}).filter(pl.col("start") <= time + MINUTE)
+        return rows.sort("start", "end").unique(["host", "gpu"], keep="last").sort("host", "gpu")
+
+    def gpu_rows(self, job: str, workers: Sequence[Worker], spans: Sequence[Span]) -> pl.DataFrame:
+        """Samples of the job's GPUs: those named, and on a host that is named whole, those not labelled otherwise."""
+        hosts = sorted({host for host, _ in workers})
+        rows = self.read("gpus", spans, GPU_COLUMNS, {"host": hosts} if hosts else {"job": [job]})
+        named = pl.DataFrame(list(workers), {"host": pl.String, "gpu": pl.Int64}, orient="row").drop_nulls()
+        whole = rows.filter(pl.col("host").is_in(named["host"].unique().implode()).not_())
+        labelled = (pl.col("job") == job).any().over("host", "gpu") | pl.col("job").is_null().all().over("host")
+        return pl.concat([rows.join(named, on=["host", "gpu"], how="semi"), whole.filter(labelled)]).sort(
+            "host", "gpu", "time"
+        )
+
+    def _fabric(self, before: Span, during: Span) -> tuple[Contrast, list[Fault]]:
+        topology = self.topology(during.start)
+        samples = self._port_samples([before, during])
+        contrast = Contrast(samples, topology.cabling, before, during, self.limits.xmit_wait_tick_seconds)
+        return contrast, find_faults(contrast, topology, self.limits)
+
+    def _port_samples(self, spans: list[Span]) -> pl.DataFrame:
+        needed = merge_spans((span.widened(SAMPLE_GAP) for span in spans), MINUTE)
+        frames = []
+        for span in needed:
+            if not self._samples or not self._samples[0].start <= span.start <= span.end <= self._samples[0].end:
+                wider = span.widened(MINUTE / 6, MINUTE / 2)
+                rows = self.read("ports", [wider], PORT_COLUMNS)
+                self._samples = wider, self.executor.by_key(port_samples, rows, "device")
+            frames.append(self._samples[1].filter(span.holds()))
+        return pl.concat(frames, how="diagonal")
+
+    @cached_property
+    def _links(self) -> pl.DataFrame:
+        return self.history.read("links")
+
+    def _build_topology(self, era: datetime | None) -> Topology:
+        hosts = self.history.names().filter(pl.col("record") != "ports")["device"]
+        placed = self.history.read("placements", columns=["host"])["host"]
+        return Topology(cabling_at(self._links, era or self.watermark), {*hosts, *placed.unique()})
