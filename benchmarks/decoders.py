@@ -1,4 +1,4 @@
-"""Samples per CPU second of each counter decoder, on simulated busy ports, beside a bare polars parse of the same bytes.
+"""Samples per CPU second of each counter decoder, on simulated busy ports.
 
     POLARS_MAX_THREADS=1 .venv/bin/python benchmarks/decoders.py [--only TEXT] [--ports N]
 

@@ -11,6 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tailwatch_pipelines.errors import LimitError
+from tailwatch_pipelines.formats.base import Context
 from tailwatch_pipelines.formats.counter_options import CounterOptions
 from tailwatch_pipelines.formats.counters.lookup import Flags, Hashes, Integers, Lookup, mixed, numbered_pairs
 from tailwatch_pipelines.formats.counters.names import UNMAPPED, Meaning, Names, Rule
@@ -113,8 +114,8 @@ class Numbered(Generic[Item]):
 class Catalog:
     """Only ever grows, so a number that it gave stays good; a full one is replaced. Safe to share among threads."""
 
-    def __init__(self, options: CounterOptions, dialect: Dialect) -> None:
-        self.options = options
+    def __init__(self, options: CounterOptions, dialect: Dialect, device_is_given: bool) -> None:
+        self.options, self._device_is_given = options, device_is_given
         self.meanings = Numbered("names", Meaning("", UNMAPPED))
         self.notes = Numbered("settings", Notes())
         self.traits = Traits.of(self.meanings.items)
@@ -164,7 +165,7 @@ class Catalog:
 
     def _extend_traits(self) -> None:
         if new := self.meanings.items[len(self.traits.kind) :]:
-            self.traits = Traits(*map(np.concatenate, zip(self.traits, Traits.of(new), strict=True)))
+            self.traits = Traits._make(map(np.concatenate, zip(self.traits, Traits.of(new), strict=True)))
 
     def _resolve(self, name_ids: Integers, labels: list[str]) -> Integers:
         packed = []
@@ -194,16 +195,17 @@ class Catalog:
         if meaning.record is None:
             return meaning, None
         try:
-            return meaning, locate(meaning, labels, self.options)
+            return meaning, locate(meaning, labels, self.options, self._device_is_given)
         except Unplaced as error:
             return Meaning("", Rule("", "reject" if meaning.is_strict else "skip", str(error))), None
 
 
-_catalogs: dict[Dialect, Catalog] = {}
+_catalogs: dict[tuple[Dialect, bool], Catalog] = {}
 
 
-def catalog_for(options: CounterOptions, dialect: Dialect) -> Catalog:
-    catalog = _catalogs.get(dialect)
+def catalog_for(context: Context, dialect: Dialect) -> Catalog:
+    options, key = context.counters, (dialect, bool(context.device))
+    catalog = _catalogs.get(key)
     if catalog is None or catalog.is_full or (catalog.options is not options and catalog.options != options):
-        catalog = _catalogs[dialect] = Catalog(options, dialect)
+        catalog = _catalogs[key] = Catalog(options, *key)
     return catalog

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tailwatch_pipelines.formats.base import Context, Decoded
 from tailwatch_pipelines.formats.counters.catalog import KINDS, Catalog
-from tailwatch_pipelines.formats.counters.lookup import Integers
+from tailwatch_pipelines.formats.counters.lookup import Integers, numbered_pairs
 from tailwatch_pipelines.formats.counters.places import Fact
 from tailwatch_pipelines.formats.counters.spans import take
 from tailwatch_pipelines.formats.counters.wide import Cells, warn
@@ -59,11 +59,10 @@ def add_settings(
     context: Context,
     decoded: Decoded,
 ) -> None:
-    """Each fact is kept once, with the first time that it was seen."""
+    """A fact is kept where it is first seen, and wherever it changes."""
     facts: list[tuple[int, Fact]] = []
     noted = notes.nonzero()[0]
-    noted = noted[cells.time_us[noted].argsort(kind="stable")]
-    for row in noted[np.unique(notes[noted], return_index=True)[1]].tolist():
+    for row in noted[numbered_pairs(notes[noted], cells.time_us[noted])[1]].tolist():
         note = catalog.notes.items[notes[row]]
         facts += [(int(cells.time_us[row]), fact) for fact in note.facts]
         if note.warning:

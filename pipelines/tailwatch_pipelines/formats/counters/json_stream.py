@@ -19,7 +19,7 @@ Message = TypeVar("Message")
 
 _OPENING = re.compile(rb"^[\[{]", re.MULTILINE)
 # An indented document ends with the first line that is not indented.
-_INDENTED = re.compile(rb"[ \t]*[\[{][ \t\r\[{]*\n(?:[ \t\r].*\n|\n)*(?:[\]}].*)?")
+_INDENTED = re.compile(rb"[ \t]*[\[{][ \t\r\[{]*\n(?:[ \t\r].*\n?|\n)*+(?:[\]}].*)?")
 _LOG_LINE = re.compile(rb"(?:[\w$#%>~-][^\"{}]*|\d{4}/\d\d/\d\d .*|[^\"]*[$#] gnmic .*)")
 _SPACE = re.compile(r"[\s,]*")
 

@@ -160,7 +160,7 @@ def _cut_ordinary(lines: Lines, context: Context) -> tuple[Points | None, Intege
 
 
 def _unescaped_positions(lines: Lines, mark: int) -> Integers:
-    found = (lines.raw == mark).nonzero()[0]
+    found: Integers = (lines.raw == mark).nonzero()[0]
     return found[lines.raw.take(found - 1) != _BACKSLASH] if b"\\" in lines.data else found
 
 

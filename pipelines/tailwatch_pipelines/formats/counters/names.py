@@ -82,20 +82,25 @@ _PORT_ELEMENT = re.compile(
     r"(?::(\d+))?(?::(?=[a-z])|/)"
 )
 _MODULE = re.compile(r"(?:^|(?<=/))[\w.-]+:/?")
-_PATTERN_PARTS = {"*": ".*", "/": "[/_]", "<n>": r"(\d{1,3})", "{": "(?:", ",": "|", "}": ")"}
+_TOKEN = re.compile(r"\{([^{}]*)\}|<n>|.")
+_WILDCARDS = {"*": ".*", "/": "[/_]", "<n>": "([0-9]{1,3})"}
 
 
 def normalised(name: str) -> str:
     return name.lower().replace("-", "_").replace(".", "_")
 
 
-def compile_names(patterns: list[str]) -> re.Pattern[str]:
-    def expression(pattern: str) -> str:
-        start, rest = ("(?:.*[/_])?", pattern[2:]) if pattern.startswith("*/") else ("(?:.*/)?", pattern)
-        parts = _PATTERN_PARTS if rest.count("{") == rest.count("}") else _PATTERN_PARTS | {"{": "{", "}": "}"}
-        return start + re.sub(r"<n>|.", lambda part: parts.get(part[0]) or re.escape(part[0]), rest)
+def _compiled(patterns: list[str]) -> re.Pattern[str]:
+    def part(token: re.Match[str]) -> str:
+        if token[1] is not None:
+            return f"(?:{'|'.join(_TOKEN.sub(part, choice) for choice in token[1].split(','))})"
+        return _WILDCARDS.get(token[0]) or re.escape(token[0])
 
-    return re.compile("|".join(expression(pattern) for pattern in patterns))
+    def expression(pattern: str) -> str:
+        start = "(?:.*[/_])?" if pattern.startswith("*/") else "(?:.*/)?"
+        return start + _TOKEN.sub(part, pattern.removeprefix("*/"))
+
+    return re.compile("|".join(map(expression, patterns)))
 
 
 @cache
@@ -118,6 +123,11 @@ def table() -> list[tuple[list[str], Rule]]:
     return rules + [([f"{{,tailwatch_}}gpus/{metric}"], Rule(CONTRACT, metric)) for metric in GPU_METRICS]
 
 
+@cache
+def _built_in() -> list[tuple[re.Pattern[str], Rule]]:
+    return [(_compiled(patterns), rule) for patterns, rule in table()]
+
+
 class Names:
     """Finds the meaning of names. `together` says that the format sends a port's counters in one message."""
 
@@ -130,7 +140,7 @@ class Names:
             )
             for pattern, name in options.names.items()
         ]
-        self._rules = [(compile_names(patterns), rule) for patterns, rule in own + table()]
+        self._rules = [(_compiled(patterns), rule) for patterns, rule in own] + _built_in()
 
     def meaning(self, name: str) -> Meaning:
         if len(name) > MAX_NAME_LENGTH:

@@ -76,9 +76,9 @@ def clean_labels(labels: Iterable[tuple[str, str]]) -> Labels:
     return {"_".join(normalised(key).split("/")[-2:]): text for key, value in labels if (text := value.strip())}
 
 
-def locate(meaning: Meaning, labels: Labels, options: CounterOptions) -> Place:
+def locate(meaning: Meaning, labels: Labels, options: CounterOptions, device_is_given: bool) -> Place:
     if meaning.record == "gpus":
-        return _gpu(meaning, labels, options)
+        return _gpu(meaning, labels, options, device_is_given)
     if meaning.record == "collectives":
         return _collective(labels)
     if "subinterface_index" in labels or "subinterface" in labels.get("path", ""):
@@ -129,7 +129,7 @@ def _device_and_port(
         if port is None or source == "sonic-exporter":
             device, port = None, device
         elif port.isdecimal() and (source == "node_exporter" or _ADAPTER.match(device)):
-            device, port = None, adapter_port(device, port)
+            port, device = adapter_port(device, port), None
     device = _without_tcp_port(chosen) or device or _without_tcp_port(_first(labels, (*_HOST, *_SCRAPED)))
     netdev = labels.get("netdev")
     return device, port, (Fact(device, "netdev", netdev, port),) if netdev and port and netdev != port else ()
@@ -167,12 +167,14 @@ def _number(text: str | None) -> int | None:
     return int(match[1]) if match else None
 
 
-def _gpu(meaning: Meaning, labels: Labels, options: CounterOptions) -> Place:
+def _gpu(meaning: Meaning, labels: Labels, options: CounterOptions, device_is_given: bool) -> Place:
     gpu = _number(_first(labels, ("gpu", "gpu_id", "gpu_index", "index")))
     if gpu is None:
         raise Unplaced("names no GPU number in a `gpu` or `gpu_id` label")
     uuid = _first(labels, ("uuid", "gpu_uuid"))
     host, warning = _gpu_host(labels, uuid, options)
+    if warning and device_is_given:
+        host = warning = None
     job = _first(labels, _JOB, options.job_labels) or _pod_job(labels, options)
     if meaning.rule.source == CONTRACT:
         job = job or _first(labels, ("exported_job", "job"))

@@ -28,7 +28,7 @@ def read_samples(samples: Samples, dialect: Dialect, locate: Locate, context: Co
     """Add the samples' rows to `decoded`, and an account of every sample that is in none."""
     if not len(samples):
         return decoded
-    catalog = catalog_for(context.counters, dialect)
+    catalog = catalog_for(context, dialect)
     account = _Account(catalog, locate, context, decoded)
     names = catalog.name_ids(samples.names)
     wanted = catalog.traits.kind.take(names) != SKIP

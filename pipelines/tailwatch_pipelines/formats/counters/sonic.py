@@ -49,7 +49,7 @@ def _add_hash(found: SampleList, key: str, fields: dict[str, Any], names: dict[s
         if name is None:
             decoded.skip("a counter of something that the port, queue and priority group maps do not name", len(fields))
             return
-    elif table.isupper() and "_" in table or "oid:" in member or table == "CRM":
+    elif (table.isupper() and "_" in table) or "oid:" in member or table == "CRM":
         decoded.skip("a field of a table that holds no counters of use", len(fields))
         return
     else:

@@ -16,7 +16,7 @@ def valid_utf8(data: bytes) -> bytes:
 
 
 def positions(raw: Bytes, character: str) -> Integers:
-    return (raw == ord(character)).nonzero()[0]
+    return np.equal(raw, ord(character)).nonzero()[0]
 
 
 def cut(data: bytes, *bounds: Integers, binary: bool = False) -> list[pl.Series]:
@@ -30,7 +30,7 @@ def cut(data: bytes, *bounds: Integers, binary: bool = False) -> list[pl.Series]
         raise AssertionError("pieces overlap")
     kind = pa.large_binary() if binary else pa.large_string()
     pieces = pl.Series(pa.Array.from_buffers(kind, width * height, [None, pa.py_buffer(offsets), pa.py_buffer(data)]))
-    return [take(pieces, np.arange(column, width * height, width, np.uint32)) for column in range(0, width, 2)]
+    return [take(pieces, np.arange(column, width * height, width, dtype=np.uint32)) for column in range(0, width, 2)]
 
 
 def take(column: pl.Series, rows: NDArray[np.integer]) -> pl.Series:
