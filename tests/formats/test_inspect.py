@@ -50,6 +50,11 @@ def test_a_folder_s_other_files_are_passed_over(folder):
     assert result.stderr.count("passed over") == 3
 
 
+def test_a_readme_that_quotes_a_table_is_not_data(folder):
+    (folder / "README.md").write_bytes(b"An example:\n\n" + sample("csv"))
+    assert sum(decoded.accepted for decoded in decode_files([folder], Context(NOW))) == 5
+
+
 def test_a_named_file_must_be_readable_but_the_others_are_still_shown(folder):
     result = inspect(folder / "README.md", folder / "steps.log")
     assert isinstance(result.exception, InputError)

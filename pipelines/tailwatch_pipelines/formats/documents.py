@@ -29,7 +29,8 @@ def json_values(data: bytes, context: Context, account: Decoded) -> Iterator[tup
     except ValueError:
         pass
     lines = data.split(b"\n")
-    if not _is_one_a_line(lines):
+    # Only input with one value a line is ever cut into pieces.
+    if not (context.line_offset or _is_one_a_line(lines)):
         yield from _documents(data, context)
         return
     for number, line in enumerate(lines, 1):

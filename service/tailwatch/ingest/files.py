@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from tailwatch_pipelines.formats.pieces import Piece, cut
 __all__ = ["InputFile", "Piece", "decode_files", "find_files", "passing_over", "read_files", "read_pieces"]
 
 STANDARD_INPUT = "-"
+# These may quote a header or a log line, and would be taken for the real thing.
+_PROSE_OR_CODE = re.compile(r"^readme|\.(?:md|rst|html?|ipynb|py|sh|sbatch)$", re.I)
 # Less than this is read before a bar could be seen.
 _PROGRESS_FROM_BYTES = 8 * 2**20
 
@@ -115,6 +118,8 @@ def read_files(
 
     def pieces(file: InputFile, bytes_before: int) -> Iterator[Piece]:
         with passing_over(file):
+            if file.in_folder and _PROSE_OR_CODE.search(file.path.name):
+                raise NoTelemetryError(f"{file.source}: is a document or a script; name it to have it read")
             if str(file.path) == STANDARD_INPUT:
                 yield from cut(sys.stdin.buffer, file.source, limits, format)
                 return

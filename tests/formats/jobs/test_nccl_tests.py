@@ -103,6 +103,8 @@ def test_the_operation_of_a_log_that_names_none():
 
     assert op("+ mpirun ./build/alltoall_perf -b 8\n" + gather) == "AllToAll"
     assert op(gather, source="run/r4_allgather.log") == "AllGather"
+    assert op(gather.replace("none", "sum"), source="allgather.log") == "AllGather"
+    assert op(gather.replace("none", "sum")) == "ReduceScatter"
     assert op(gather, options={"op": "alltoall"}) == "AllToAll"
     assert op(UNNAMED) == op(UNNAMED, source="all_gather.log") == "AllReduce"
     assert op(gather) == "Unknown"

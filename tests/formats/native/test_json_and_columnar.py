@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailwatch_pipelines.errors import InputError
-from tests.formats.reading import TEN, all_rows, cells, decode, reasons
+from tests.formats.reading import TEN, all_rows, cells, decode, reasons, sample
 
 ROWS = [
     {"time": "2026-03-14T10:00:00Z", "device": "leaf1", "port": 7, "tx_bytes": 2**64 - 1},
@@ -103,3 +103,8 @@ def test_typed_columns_are_converted(write):
         (TEN, "a", "AllGather", 8, 2000)
     ]
     assert reasons(decoded) == [(None, "row 2: bytes '-8.0' is not zero or more")]
+
+
+def test_an_arrow_column_name_that_is_not_text_is_a_message():
+    with pytest.raises(InputError, match="damaged"):
+        decode(sample("arrow").replace(b"drops", b"dr\xe9ps"))

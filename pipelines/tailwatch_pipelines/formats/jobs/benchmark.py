@@ -140,9 +140,10 @@ def _operation(run: Run, context: Context, decoded: Decoded) -> str:
             if possible is None or operation(name) in possible:
                 decoded.understood[name] = f"op {operation(name)} (from the path)"
                 return operation(name)
-    if possible and len(possible) == 1:
-        decoded.understood["busbw / algbw"] = f"op {possible[0]}"
-        return possible[0]
+    fitting = [op for op in possible or () if _fits_the_columns(op, run)]
+    if len(fitting) == 1:
+        decoded.understood["busbw / algbw"] = f"op {fitting[0]}"
+        return fitting[0]
     warning = f"the log names no operation; put it in the file's name, or {how_to_set('op', 'AllGather or the like')}"
     if warning not in decoded.warnings:
         decoded.warnings.append(warning)
@@ -155,11 +156,15 @@ def _operations_by_bandwidth(run: Run) -> list[str] | None:
     if not ratios or not run.nranks or run.nranks < 2:
         return None
     share = (run.nranks - 1) / run.nranks
-    if run.has_root:
-        factors = {"Reduce" if run.reduces else "Broadcast": 1.0}
-    elif run.reduces:
-        factors = {"AllReduce": 2 * share, "ReduceScatter": share, "SendRecv": 1.0}
-    else:
-        factors = {"AllGather": share, "AllToAll": share, "SendRecv": 1.0}
+    factors = {
+        "AllReduce": 2 * share,
+        **dict.fromkeys(("AllGather", "ReduceScatter", "AllToAll"), share),
+        **dict.fromkeys(("Broadcast", "Reduce", "SendRecv"), 1.0),
+    }
     ratio = statistics.median(ratios)
     return [op for op, factor in factors.items() if abs(ratio / factor - 1) < _RATIO_TOLERANCE] or None
+
+
+def _fits_the_columns(op: str, run: Run) -> bool:
+    """Whether the redop and root cells suit the operation. sendrecv prints a redop that it does not use."""
+    return run.has_root == (op in ("Broadcast", "Reduce")) and (op == "SendRecv" or run.reduces == ("Reduce" in op))

@@ -16,6 +16,9 @@ from tailwatch_pipelines.formats.native.columns import column_names, decode_fram
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 # How zstd and LZ4 frames begin. In Arrow, the eight bytes before one give its unpacked length.
 _COMPRESSED_FRAME = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18[\x40-\x7f][\x40\x50\x60\x70]")
+_PLAIN_TYPE = re.compile(
+    r"null|bool|u?int\d|float|double|decimal128|(?:large_)?(?:string|binary)|time(?:stamp|64)|date|duration"
+)
 _BATCH_ROWS = 16_384
 
 
@@ -56,14 +59,23 @@ def _record_batches(stream: IO[bytes], source: str, limits: Limits) -> Iterator[
     try:
         for batch in _open(stream, source, limits):
             batch.validate(full=True)
-            flat = [at for at, column in enumerate(batch.schema) if not pa.types.is_nested(column.type)]
+            flat = [at for at, column in enumerate(batch.schema) if _is_plain(column.type)]
+            batch = pa.RecordBatch.from_arrays(
+                [batch.column(at) for at in flat], [batch.schema.names[at] for at in flat]
+            )
             for start in range(0, batch.num_rows, _BATCH_ROWS):
-                yield batch.select(flat).slice(start, _BATCH_ROWS)
+                yield batch.slice(start, _BATCH_ROWS)
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
         cause = str(error).partition("\n")[0][:200]
         raise InputError(f"{source}: the Parquet or Arrow data is damaged or cut short ({cause})") from None
+
+
+def _is_plain(dtype: Any) -> bool:
+    """Lists, intervals and the like are in no record, and are left out like any unknown column."""
+    name = str(getattr(dtype, "value_type", dtype) if hasattr(dtype, "index_type") else dtype)
+    return _PLAIN_TYPE.match(name) is not None
 
 
 def _open(stream: IO[bytes], source: str, limits: Limits) -> Iterator[Any]:

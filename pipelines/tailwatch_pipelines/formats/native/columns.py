@@ -8,7 +8,7 @@ from functools import lru_cache
 import polars as pl
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.base import Context, Decoded, combine
+from tailwatch_pipelines.formats.base import Context, Decoded, NoTelemetryError, combine
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
 from tailwatch_pipelines.records import RECORDS, TEXT, Record
 
@@ -110,7 +110,9 @@ def _record_of(names: Collection[str]) -> Record:
     if record := recognise(names):
         return record
     titles = [name for name in names if name != LINE]
-    raise InputError(lacking_columns(titles) or f"the columns {', '.join(titles)[:200]} are not those of any record")
+    if lacking := lacking_columns(titles):
+        raise InputError(lacking)
+    raise NoTelemetryError(f"the columns {', '.join(titles)[:200]} are not those of any record")
 
 
 def _without_foreign_columns(rows: pl.DataFrame, record: Record) -> pl.DataFrame:
