@@ -8,7 +8,7 @@ import cramjam
 import pytest
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.counters import line_protocol, prometheus_text, write_columns
+from tailwatch_pipelines.formats.counters import line_columns, prometheus_text, write_columns
 from tailwatch_pipelines.formats.counters.gnmic import decode_gnmic
 from tailwatch_pipelines.formats.counters.line_protocol import decode_line_protocol
 from tailwatch_pipelines.formats.counters.prometheus_text import decode_prometheus_text
@@ -125,9 +125,9 @@ def test_remote_write(version):
 
 def test_ordinary_input_takes_the_fast_path():
     points = b'ports,device=a\\ b,port=p tx_bytes=1i,rx_power_dbm=-1.5 17\nx,name=e oper_status="UP",up=true\n'
-    assert not len(line_protocol._cut_ordinary(Lines(points), context())[1])
+    assert not len(line_columns.cut_points(Lines(points), None)[1])
     scrape = b'# HELP a b\na{model="NVIDIA H100"} 1.5e+09\nb 2\nc{} 3 1750000000000\n'
-    assert not len(prometheus_text._cut_ordinary(Lines(scrape))[1])
+    assert not len(prometheus_text.cut_samples(Lines(scrape))[1])
     series = [({"__name__": "a", "UUID": "u" * 200}, [(1750000000000, 0.0), (1750000001000, 1.0)])] * 2
     for version in (1, 2):
         data = bytes(cramjam.snappy.decompress_raw(write_request(series, version)))

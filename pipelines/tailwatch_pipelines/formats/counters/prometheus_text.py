@@ -6,7 +6,6 @@ Ordinary lines are cut as columns. The plain parser is the rule, and gets every 
 import re
 
 import numpy as np
-import polars as pl
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
 from tailwatch_pipelines.formats.counters.catalog import Dialect
@@ -21,9 +20,9 @@ from tailwatch_pipelines.formats.counters.samples import (
     Values,
     epoch_us,
     epochs_us,
-    filled,
+    read_epochs,
 )
-from tailwatch_pipelines.formats.counters.spans import Lines, cut, is_digit, positions
+from tailwatch_pipelines.formats.counters.spans import Bytes, Lines, cut, first_lines, positions
 
 _NAME = r"[A-Za-z_:][A-Za-z0-9_:.]*+"
 _QUOTED = r'"(?:[^"\\]++|\\.)*+"'
@@ -36,6 +35,7 @@ _EXEMPLAR = re.compile(rf'((?:[^"#]++|{_QUOTED})*+)# ?\{{.*')
 _QUOTED_NAME = re.compile(rf'^\{{[ \t]*"({_NAME})"[ \t]*(?:,|(?=\}}))')
 _READING = re.compile(r"(\S+)(?:[ \t]+(-?[0-9]{1,30}(?:\.[0-9]*)?(?:[eE]\+?[0-9]{1,2})?))?")
 _NUMBER = re.compile(r"[+-]?(?:(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:e[+-]?[0-9]+)?|inf(?:inity)?|nan)", re.IGNORECASE)
+_TYPE = re.compile(rb"^# TYPE \S+ (counter|gauge|untyped|unknown|histogram|summary|info)\b", re.MULTILINE)
 _DCGM_FAILURE = "ERROR - "
 _CHECKED_NAMES = Memo(max_size=100_000)
 
@@ -54,10 +54,9 @@ _DIALECT = Dialect(_read_labels, together=False)
 
 
 def _detect(head: bytes) -> bool:
-    if re.search(rb"^# TYPE \S+ (counter|gauge|untyped|unknown|histogram|summary|info)\b", head, re.MULTILINE):
+    if b"# TYPE " in head[:4096] and _TYPE.search(head):
         return True
-    lines = [line for text in head.decode(errors="replace").split("\n", 50)[:50] if (line := text.strip())]
-    samples = [_split(line) for line in lines if not line.startswith("#")]
+    samples = [_split(line) for line in first_lines(head)]
     sound = [match for match in samples if match and _is_reading(match[3]) and _LABELS.fullmatch(match[2] or "")]
     # A word and a number could be anything, so lines without labels count only in plenty.
     bare = sum("_" in match[1] and not match[1].endswith(":") for match in sound)
@@ -76,7 +75,7 @@ def _is_reading(text: str) -> bool:
 
 def decode_prometheus_text(data: bytes, context: Context, fast: bool = True) -> Decoded:
     decoded, lines = Decoded(), Lines(data)
-    samples, left = _cut_ordinary(lines) if fast else (None, np.arange(len(lines.ends)))
+    samples, left = cut_samples(lines) if fast else (None, np.arange(len(lines.ends)))
     found = SampleList()
     for number in left.tolist():
         if fault := _parse_plainly(lines[number].decode().strip(" \t\r"), number, found):
@@ -103,55 +102,56 @@ def _parse_plainly(text: str, number: int, found: SampleList) -> str | None:
     return None
 
 
-def _cut_ordinary(lines: Lines) -> tuple[Samples | None, Integers]:
+def cut_samples(lines: Lines) -> tuple[Samples | None, Integers]:
     """The samples of the ordinary lines, and the numbers of the other lines but for comments."""
     raw = lines.raw
-    lead = raw.take(lines.starts)
-    left = (lead != ord("#")) & (lines.ends > lines.starts)
-    numbers = left.nonzero()[0]
-    if not len(numbers):
+    left = (raw.take(lines.starts) != ord("#")) & (lines.ends > lines.starts)
+    if not len(numbers := left.nonzero()[0]):
         return None, numbers
     starts, ends = lines.starts.take(numbers), lines.ends.take(numbers)
-    name_ends, label_starts, label_ends, series_ends = _series_bounds(lines, starts, ends)
-    # What follows the series is one space and the value, and maybe one more and the time.
-    spaces = np.append(positions(raw, " "), len(raw))
-    if (bare := (series_ends < 0).nonzero()[0]).size:
-        space = np.minimum(spaces.take(spaces.searchsorted(starts[bare])), ends[bare])
-        name_ends[bare] = label_starts[bare] = label_ends[bare] = series_ends[bare] = space
-    if len(spaces) == 2 * len(starts) + 1 and (spaces[:-1:2] == series_ends).all():
-        value_ends = np.minimum(spaces[1::2], ends)
-    else:
-        value_ends = np.minimum(spaces.take(spaces.searchsorted(series_ends, "right"), mode="clip"), ends)
-    value_starts, time_starts = np.minimum(series_ends + 1, ends), np.minimum(value_ends + 1, ends)
+    spaces = positions(raw, " ")
+    series_ends, value_ends = _last_spaces(raw, spaces, starts, ends)
+    name_ends = _first_within(positions(raw, "{"), starts, series_ends)
+    labelled = name_ends < series_ends
+    sound = (raw.take(series_ends) == ord(" ")) & (labelled == (raw.take(series_ends - 1) == ord("}")))
+    label_starts, time_starts = name_ends + labelled, np.minimum(value_ends + 1, ends)
     names, labels, texts, times = cut(
-        lines.data, starts, name_ends, label_starts, label_ends, value_starts, value_ends, time_starts, ends
-    )
+        lines.data, starts, name_ends, label_starts, np.maximum(series_ends - 1, label_starts),
+        np.minimum(series_ends + 1, value_ends), value_ends, time_starts, ends,
+    )  # fmt: skip
     values, name_keys = Values.of_text(texts), Keys.of(names)
-    sound = (raw.take(series_ends) == ord(" ")) & np.isfinite(values.real)
+    sound &= np.isfinite(values.real) & _sound_names(name_keys)
     time_us = np.full(len(numbers), NO_TIME)
     if (timed := value_ends < ends).any():
-        epochs, whole = filled(times.cast(pl.Int64, strict=False))
-        sound &= ~timed | (whole & is_digit(raw.take(time_starts)) & (ends - time_starts < 30))
-        time_us = epochs_us(epochs.astype(np.int64, copy=False))
-    sound &= _sound_names(name_keys)
+        epochs, whole = read_epochs(times, raw.take(time_starts), ends - time_starts)
+        sound &= whole | ~timed
+        time_us = epochs_us(epochs)
     if b"#" in lines.data:
         marks = positions(raw, "#")
-        marks = marks[(raw.take(marks + 1) == ord("{")) | (raw.take(marks + 2, mode="clip") == ord("{"))]
-        sound &= marks.searchsorted(starts) == marks.searchsorted(ends)
+        exemplars = marks[(raw.take(marks + 1) == ord("{")) | (raw.take(marks + 2, mode="clip") == ord("{"))]
+        sound &= _first_within(exemplars, starts, ends) == ends
     left[numbers] = ~sound
     return Samples(name_keys, Keys.of(labels), time_us, values, numbers).where(sound), left.nonzero()[0]
 
 
-def _series_bounds(lines: Lines, starts: Integers, ends: Integers) -> tuple[Integers, Integers, Integers, Integers]:
-    """Where the name ends, the labels start and end, and the series ends. The last is -1 in a line without labels."""
-    opens, closes = positions(lines.raw, "{"), positions(lines.raw, "}")
-    if (
-        not len(opens) == len(closes) == len(starts)
-        or not ((starts < opens) & (opens < closes) & (closes < ends)).all()
-    ):
-        opens, closes = np.append(opens, len(lines.raw)), np.concatenate(([-1], closes))
-        opens, closes = opens.take(opens.searchsorted(starts)), closes.take(closes.searchsorted(ends) - 1)
-    return opens, opens + 1, closes, np.where(opens < closes, closes + 1, -1)
+def _last_spaces(raw: Bytes, spaces: Integers, starts: Integers, ends: Integers) -> tuple[Integers, Integers]:
+    """Where each line's series ends, and where its value does. Labels may hold spaces, so they count from the end."""
+    if len(spaces) == 2 * len(starts) and ((starts < spaces[0::2]) & (spaces[1::2] < ends)).all():
+        previous, last = spaces[0::2], spaces[1::2]
+    else:
+        spaces = np.concatenate(([-1, -1], spaces))
+        following = spaces.searchsorted(ends)
+        previous, last = spaces.take(following - 2), spaces.take(following - 1)
+        last = np.where(last < starts, ends, last)
+    untimed = (previous < starts) | (raw.take(last - 1) == ord("}"))
+    return (np.where(untimed, last, previous), np.where(untimed, ends, last)) if untimed.any() else (previous, last)
+
+
+def _first_within(marks: Integers, starts: Integers, ends: Integers) -> Integers:
+    """The first mark in each span, or else the span's end."""
+    if len(marks) == len(starts) and ((starts <= marks) & (marks < ends)).all():
+        return marks
+    return np.minimum(np.append(marks, ends[-1]).take(marks.searchsorted(starts)), ends)
 
 
 def _sound_names(names: Keys) -> Flags:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -10,9 +11,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tailwatch_pipelines.formats.counters.lookup import Flags, Hashes, Integers, hashes_of
-from tailwatch_pipelines.formats.counters.spans import take
+from tailwatch_pipelines.formats.counters.spans import Bytes, take
 
 Reals = NDArray[np.float64]
+Whole = TypeVar("Whole", np.int64, np.uint64)
 Pairs = Iterable[tuple[str, str]]
 # Gives the line number and the bytes of a sample's message.
 Locate = Callable[[int], tuple[int | None, bytes]]
@@ -63,12 +65,12 @@ class Values:
     @classmethod
     def of_text(cls, text: pl.Series) -> "Values":
         parsed = text.cast(pl.UInt64, strict=False)
-        whole, exact = filled(parsed)
+        whole, exact = filled(parsed, np.uint64)
         real = whole.astype(np.float64)
         if parsed.null_count():
             others = (~exact).nonzero()[0]
             real[others] = take(text, others).cast(pl.Float64, strict=False).to_numpy()
-        return cls(real, whole.astype(np.uint64, copy=False), exact, text)
+        return cls(real, whole, exact, text)
 
     def at(self, rows: Integers) -> "Values":
         text = None if self.text is None else take(self.text, rows)
@@ -132,11 +134,22 @@ class SampleList:
         return samples if after is None else after.then(samples)
 
 
-def filled(integers: pl.Series) -> tuple[NDArray[np.integer], Flags]:
+def filled(integers: pl.Series, dtype: type[Whole]) -> tuple[NDArray[Whole], Flags]:
     """A column's numbers with 0 for null, and which of them were there."""
     if not integers.null_count():
         return integers.to_numpy(), np.ones(len(integers), np.bool_)
-    return integers.fill_null(0).to_numpy(), integers.is_not_null().to_numpy()
+    # Straight from the buffers, as `fill_null` and `is_null` would each start the query engine.
+    array = integers.rechunk().to_arrow()
+    mask, numbers = array.buffers()
+    rows = slice(array.offset, array.offset + len(array))
+    present = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[rows].view(np.bool_)
+    return np.frombuffer(numbers, dtype)[rows] * present, present
+
+
+def read_epochs(texts: pl.Series, first_bytes: Bytes, lengths: Integers) -> tuple[Integers, Flags]:
+    """Times as they were written, and which of them are plain digits."""
+    epochs, whole = filled(texts.cast(pl.Int64, strict=False), np.int64)
+    return epochs, whole & (first_bytes - np.uint8(ord("0")) < 10) & (lengths < 30)
 
 
 def labels_text(labels: Mapping[str, object]) -> str:
@@ -159,15 +172,21 @@ def microseconds(moment: datetime) -> int:
 def epochs_us(epochs: Integers, precision: str | None = None) -> Integers:
     """Microseconds from epoch times. Unless it is stated, the unit follows from each one's magnitude."""
     if precision is None:
-        if len(epochs) and epochs.min() >= 10**17:
+        # Nearly always, all are in gNMI's nanoseconds or in Prometheus' milliseconds.
+        earliest = epochs.min(initial=2**62)
+        if earliest >= 10**17:
             return epochs // 1000
+        if earliest >= 10**11 and epochs.max() <= _LAST_TIME_US // 1000:
+            return epochs * 1000
         factor = np.where(epochs < 10**11, 10**6, np.where(epochs < 10**14, 1000, 1))
         times = np.where(epochs < 10**17, epochs * factor, epochs // 1000)
         return np.where((epochs < 0) | (times > _LAST_TIME_US), BAD_TIME, times)
     if precision == "ns":
         return np.where(epochs < 0, BAD_TIME, epochs // 1000)
     per_unit = {"us": 1, "ms": 1000, "s": 10**6}[precision]
-    return np.where((epochs < 0) | (epochs > _LAST_TIME_US // per_unit), BAD_TIME, epochs * per_unit)
+    times = epochs * per_unit
+    times[epochs.view(np.uint64) > _LAST_TIME_US // per_unit] = BAD_TIME
+    return times
 
 
 def epoch_us(epoch: float) -> int:

@@ -1,13 +1,19 @@
 """Cutting bytes into columns of text, with no Python object for each piece."""
 
+import re
+from itertools import islice
+
 import numpy as np
 import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tailwatch_pipelines.formats.counters.lookup import Flags, Integers
+from tailwatch_pipelines.formats.counters.lookup import Integers
 
 Bytes = NDArray[np.uint8]
+
+_CONTENT_LINE = re.compile(rb"^[ \t]*+[^#\s].*", re.MULTILINE)
+_LINES_TO_DETECT = 12
 
 
 def valid_utf8(data: bytes) -> bytes:
@@ -57,5 +63,7 @@ class Lines:
         return line + 1, self[line]
 
 
-def is_digit(characters: Bytes) -> Flags:
-    return (characters - np.uint8(ord("0"))) < 10
+def first_lines(head: bytes) -> list[str]:
+    """Enough lines to know a format by, without comments and blank lines."""
+    lines = islice(_CONTENT_LINE.finditer(head), _LINES_TO_DETECT)
+    return [line[0].decode(errors="replace").strip() for line in lines]

@@ -122,7 +122,7 @@ def _is_json(head: bytes) -> bool:
 
 
 def _header_bytes(head: bytes) -> int | None:
-    header = _HEADER.search(head[:16_384])
+    header = _HEADER.search(head[:16_384]) if b"_guid" in head[:16_384].lower() else None
     return header.end() if header else None
 
 
