@@ -89,7 +89,6 @@ class Bench:
             "summary": "Transfers are slow.",
             "culprits": [culprit],
             "evidence": [Evidence(summary="node7 paused leaf2 for 41% of the time")],
-            "runbook": "Drain node7.",
         }
         return Incident(id=id, **defaults | fields)
 

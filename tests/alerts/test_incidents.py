@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 from tailwatch_pipelines.regressions.results import Period, Rollback
 
 DAY = 86_400
@@ -11,7 +12,8 @@ def test_an_incident_fires_with_its_cost_evidence_runbook_and_a_fixed_link(bench
     assert (alert.state, alert.incident_id, alert.lost_gpu_seconds) == ("firing", "i1", 7200)
     assert alert.title == "llm slowed 1.80x by a PFC storm at node7 mlx5_0"
     assert "2.0 GPU-hours" in alert.summary
-    assert (alert.evidence, alert.runbook) == (["node7 paused leaf2 for 41% of the time"], "Drain node7.")
+    assert alert.evidence == ["node7 paused leaf2 for 41% of the time"]
+    assert RUNBOOKS["pfc_storm"].drain in alert.runbook
     start, end = int(incident.start.timestamp() - 600), int(bench.clock().timestamp() + 600)
     assert alert.link == f"http://127.0.0.1:8480/#/incidents/i1?from={start}000&to={end}000"
     assert bench.told() == ["firing"]

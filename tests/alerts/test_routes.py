@@ -64,7 +64,7 @@ def test_a_planned_window_begins_by_itself_and_can_be_ended_early(bench, api):
     assert bench.run(90)[0].silenced_by == [silence["id"]]
     api.delete(f"/api/v1/silences/{silence['id']}")
     assert bench.alerts()[0].silenced_by == []
-    assert api.get("/api/v1/silences", params={"from": bench.ago(-1).isoformat()}).json()["items"] == []
+    assert api.get("/api/v1/silences?active=true").json()["items"] == []
 
 
 @pytest.mark.parametrize(

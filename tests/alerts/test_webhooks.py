@@ -97,7 +97,7 @@ def test_a_mistaken_address_is_refused_without_repeating_it(alerts):
 def test_names_stay_text_in_slack_and_fit_its_limits(make_bench, hook):
     bench = make_bench(webhooks=[{"url": hook.url, "format": "slack"}])
     name = "<!channel> *bold* <http://evil.example|click>" + "&" * 4000
-    bench.put("incidents", bench.incident(jobs=[name], summary=name, runbook=name))
+    bench.put("incidents", bench.incident(jobs=[name], summary=name))
     with sender_of(bench) as sender:
         sender.send()
     [message] = hook.bodies

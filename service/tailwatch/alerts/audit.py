@@ -20,13 +20,14 @@ TITLES = {
 
 
 def finding_member(finding: Finding, found: datetime) -> Member:
+    link = tuple(filter(None, [finding.device, finding.peer_device]))
     return Member(
         id=finding.id,
         cause=finding.check,
         start=found,
         name=" ".join(filter(None, [finding.device, finding.port])),
         line=finding.message,
-        place=tuple(filter(None, [finding.device, finding.peer_device])),
+        places=tuple((device,) for device in finding.devices) or (link,),
         fix=finding.fix,
     )
 

@@ -17,7 +17,7 @@ class Member:
     start: datetime
     name: str
     line: str
-    place: tuple[str, ...] = ()
+    places: tuple[tuple[str, ...], ...] = ()
     fix: str | None = None
 
 
@@ -64,7 +64,7 @@ def regrouped(
 
 def _alert(crowd: Crowd, id: str, start: datetime, members: Sequence[Member]) -> Alert:
     first = members[0]
-    places = sorted({member.place for member in members})
+    places = sorted({place for member in members for place in member.places})
     return Alert(
         id=id,
         kind=crowd.kind,
@@ -75,6 +75,6 @@ def _alert(crowd: Crowd, id: str, start: datetime, members: Sequence[Member]) ->
         cause=first.cause,
         evidence=abridged([member.line for member in members]) if len(members) > 1 else [],
         runbook=first.fix,
-        places=[list(place) for place in places] if all(places) else [],
+        places=[list(place) for place in places],
         members=[member.id for member in members],
     )

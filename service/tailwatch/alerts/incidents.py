@@ -6,6 +6,7 @@ from tailwatch.alerts.model import Alert
 from tailwatch.alerts.wording import abridged, alert_id, cost, listed
 from tailwatch_pipelines.history import LATEST
 from tailwatch_pipelines.incidents.results import Cause, Culprit, Incident
+from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 
 CAUSE_TITLES: dict[Cause, str] = {
     "pfc_storm": "a PFC storm",
@@ -54,10 +55,10 @@ def _alert(id: str, incident: Incident) -> Alert:
         severity="critical",
         start=incident.start,
         title=_title(incident),
-        summary=f"{incident.summary} Cost: {cost(incident.lost_gpu_seconds)}.".strip(),
+        summary=f"{incident.summary.rstrip('.') or _title(incident)}. Cost: {cost(incident.lost_gpu_seconds)}.",
         cause=incident.cause,
         evidence=abridged([evidence.summary for evidence in incident.evidence]),
-        runbook=incident.runbook,
+        runbook=_next_steps(incident.cause),
         incident_id=incident.id,
         jobs=incident.jobs,
         lost_gpu_seconds=incident.lost_gpu_seconds,
@@ -75,6 +76,12 @@ def _title(incident: Incident) -> str:
         return f"{jobs} stopped by a hang{where}"
     factor = f" {incident.slowdown:.2f}x" if incident.slowdown else ""
     return f"{jobs} slowed{factor} by {CAUSE_TITLES[incident.cause]}{where}"
+
+
+def _next_steps(cause: Cause) -> str:
+    """Spelled out, as whoever is paged may have neither a browser nor a token to hand."""
+    runbook = RUNBOOKS[cause]
+    return " ".join([*runbook.check, runbook.drain])
 
 
 def _name(culprit: Culprit) -> str:

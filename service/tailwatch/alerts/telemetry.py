@@ -80,7 +80,7 @@ class Streams:
                 start=reached,
                 name=device,
                 line=f"{device} has sent no {RECORD_NAMES[record]} since {moment(reached)}",
-                place=(device,),
+                places=((device,),),
                 fix=SILENT_RUNBOOK,
             )
             for record, device, reached in rows

@@ -30,9 +30,12 @@ class NewSilence(Remark, Matchers):
 
 
 @router.get("")
-def list_silences(service: ServiceDep, span: SpanDep, paging: PagingDep) -> Page[Silence]:
-    """Past, present and planned silences. With `from` set to now, only those that have yet to end."""
-    items, following = service.store.results.page(SILENCES, Silence, span, cursor=paging.cursor, limit=paging.limit)
+def list_silences(service: ServiceDep, span: SpanDep, paging: PagingDep, active: bool = False) -> Page[Silence]:
+    """Past, present and planned silences. With `active`, only those that have yet to end."""
+    now = service.clock()
+    items, following = service.store.results.page(
+        SILENCES, Silence, span, cursor=paging.cursor, limit=paging.limit, keep=lambda s: not active or s.end > now
+    )
     return Page(items=items, next=following)
 
 

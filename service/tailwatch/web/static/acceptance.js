@@ -1,0 +1,106 @@
+// A period against limits that are typed or pasted in. They stay in the address, so a result can be shared.
+
+import { get } from "./api.js";
+import { field, form, rangeOf, reload } from "./controls.js";
+import { address, badge, bullets, card, emptyState, h, heading, listCard, table } from "./dom.js";
+import { listed, microseconds, number, percent, period, size, words } from "./format.js";
+
+const VERDICT_TONES = { fail: "bad", inconclusive: "warn", pass: "good" };
+const EXAMPLE = '[[collectives]]\nop = "AllReduce"\nmax_p99_us = 500000\n\n[[budgets]]\nmax_drops_per_hour = 0\nmax_flaps_per_hour = 0\n';
+// A larger grid cannot be read; the slow nodes and groups are listed all the same.
+const MOST_HOSTS_IN_GRID = 64;
+
+const verdictBadge = (verdict) => badge(words(verdict), VERDICT_TONES[verdict]);
+
+function criteriaForm(query, problem) {
+  const text = h("textarea", { name: "criteria", rows: 8, spellcheck: "false" }, query.criteria ?? EXAMPLE);
+  const fields = [
+    h("label", "Limits, in TOML", text),
+    h("div.columns", field("From", { name: "from", value: query.from, placeholder: "the latest data" }, "ISO 8601 or epoch time"), field("To", { name: "to", value: query.to }, "The same")),
+    problem && h("p.problem", { role: "alert" }, problem),
+  ];
+  function check(values) {
+    const target = address("acceptance", null, values);
+    if (location.hash === target) reload();
+    else location.hash = target;
+  }
+  return h("section.card", form(fields, h("button.primary", "Check"), check));
+}
+
+function outcomeTable(outcomes) {
+  const order = Object.keys(VERDICT_TONES);
+  return table(
+    [...outcomes].sort((a, b) => order.indexOf(a.verdict) - order.indexOf(b.verdict)),
+    ["Subject", (one) => [one.subject, h("div.muted.small", one.detail)], "wide"],
+    ["", (one) => verdictBadge(one.verdict)],
+    ["Criterion", (one) => h("code", one.criterion), "tight"],
+    ["Measured", (one) => number(one.value), "number"],
+    ["Limit", (one) => number(one.limit), "number"],
+  );
+}
+
+function pairGrid(sweep) {
+  const hosts = [...new Set([...sweep.groups.flat(), ...sweep.hosts])];
+  const speeds = new Map(sweep.pairs.map((pair) => [JSON.stringify([...pair.hosts].sort()), pair.busbw_gbs]));
+  function cell(a, b) {
+    const speed = speeds.get(JSON.stringify([a, b].sort()));
+    if (speed == null) return h("td");
+    const shade = Math.min(55, Math.max(0, 150 * (1 - speed / sweep.healthy_busbw_gbs)));
+    return h("td", { style: { background: `color-mix(in srgb, var(--bad) ${shade}%, var(--sunken))` } }, number(speed));
+  }
+  const head = h("thead", h("tr", h("td", "GB/s"), hosts.map((host) => h("th", { scope: "col" }, host))));
+  const body = h("tbody", hosts.map((a) => h("tr", h("th", { scope: "row" }, a), hosts.map((b) => cell(a, b)))));
+  return h("div.scroll", { tabindex: 0, role: "group", "aria-label": "Bus bandwidth of each pair" }, h("table.matrix", head, body));
+}
+
+function sweepCard(sweep) {
+  const facts = [
+    `A healthy pair reaches ${number(sweep.healthy_busbw_gbs)} GB/s.`,
+    ...sweep.slow_nodes.map((node) => `${node.hosts.join(" or ")} is ${percent(node.shortfall)} slow.`),
+    sweep.groups.length > 0 && `The nodes fall into ${sweep.groups.length} groups, with ${number(sweep.between_groups_busbw_gbs)} GB/s between them.`,
+  ];
+  return card(`Pairwise sweep: ${sweep.op}`, bullets(facts.filter(Boolean)), sweep.hosts.length <= MOST_HOSTS_IN_GRID && pairGrid(sweep));
+}
+
+const sizeTable = (sizes) =>
+  table(
+    sizes,
+    ["Collective", (one) => [one.job, one.op, one.nranks && `${one.nranks} ranks`].filter(Boolean).join(", "), "wide"],
+    ["Size", (one) => size(one.bytes), "number"],
+    ["Count", (one) => number(one.count), "number"],
+    ["p50", (one) => microseconds(one.p50_us), "number"],
+    ["p99", (one) => microseconds(one.p99_us), "number"],
+    ["Jitter", (one) => number(one.jitter), "number"],
+    ["Bus GB/s", (one) => number(one.busbw_gbs), "number"],
+  );
+
+const reportCards = (report) => [
+  report.outcomes.length
+    ? h("section.card", h("div.row", h("h2", "Result"), verdictBadge(report.verdict), report.start && h("span.muted", period(report.start, report.end))), outcomeTable(report.outcomes))
+    : h("section.card", emptyState("Nothing was judged", "Set limits above and press Check. Nothing passes on no data.")),
+  report.sweeps.map(sweepCard),
+  report.sizes.length > 0 && card("Measured", sizeTable(report.sizes)),
+  h(
+    "div.columns",
+    report.versions.length > 0 && card("Versions", table(report.versions, ["What", (one) => one.key], ["Version", (one) => one.value], ["On", (one) => listed(one.devices), "wide"])),
+    report.placements.length > 0 && card("Placement", table(report.placements, ["Job", (one) => one.job, "wide"], ["Hosts", (one) => listed(one.hosts)], ["Leaves", (one) => listed(one.leaves)])),
+  ),
+  report.outcomes.length > 0 && listCard("Notes", report.notes),
+];
+
+export const acceptance = {
+  title: "Acceptance",
+  async load(query) {
+    try {
+      return { report: await get("accept", { ...rangeOf(query), criteria: query.criteria }) };
+    } catch (error) {
+      if (![400, 413, 422].includes(error.status)) throw error;
+      return { problem: error.message };
+    }
+  },
+  render: ({ report, problem }, query) => [
+    heading("Acceptance", h("p.muted", "Does the cluster meet its limits over a period?")),
+    criteriaForm(query, problem),
+    report && reportCards(report),
+  ],
+};

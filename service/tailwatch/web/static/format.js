@@ -1,0 +1,51 @@
+// Numbers and times as people read them. A missing value is a dash, never zero.
+
+export const MISSING = "–";
+
+const known = (format) => (value) => (value == null ? MISSING : format(value));
+const rounded = (value) =>
+  value.toLocaleString("en-US", Math.abs(value) >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
+
+function scaled(value, step, units) {
+  let index = 0;
+  while (index < units.length - 1 && value >= step ** (index + 1)) index += 1;
+  return `${rounded(value / step ** index)} ${units[index]}`;
+}
+
+export const number = known(rounded);
+export const ratio = known((value) => `${value.toFixed(2)}×`);
+export const percent = known((share) => `${share > 0 && share < 0.01 ? "<1" : Math.round(100 * share)}%`);
+export const size = known((bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]));
+export const microseconds = known((value) => scaled(value, 1000, ["µs", "ms", "s"]));
+export const gpuTime = known((seconds) =>
+  seconds >= 3600 ? `${rounded(seconds / 3600)} GPU-h` : `${rounded(seconds / 60)} GPU-min`,
+);
+export const moment = known((time) => new Date(time).toISOString().slice(0, 19).replace("T", " "));
+
+export const duration = known((seconds) => {
+  if (seconds < 120) return `${Math.max(0, Math.round(seconds))} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
+});
+
+export const secondsBetween = (start, end) => (new Date(end) - new Date(start)) / 1000;
+
+export function period(start, end) {
+  if (!end) return `Since ${moment(start)} UTC`;
+  const [from, to] = [moment(start), moment(end)];
+  return `${from} to ${from.slice(0, 10) === to.slice(0, 10) ? to.slice(11) : to} UTC`;
+}
+
+export const counted = (count, noun) => `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
+
+export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+export const words = (name) => capitalised(name.replaceAll("_", " ").replace(/\b(pfc|ecmp|ecn|gpu|mtu|xid|fec|nccl)\b/g, (word) => word.toUpperCase()));
+
+export const listed = (names, most = 3) =>
+  names.length > most ? `${names.slice(0, most).join(", ")} and ${names.length - most} more` : names.join(", ");
+
+export function place({ device, port, gpu, rank }) {
+  const parts = [device, port, !port && gpu != null && `GPU ${gpu}`, rank != null && `rank ${rank}`];
+  return parts.filter(Boolean).join(" ");
+}

@@ -1,0 +1,92 @@
+// One incident, and tables of incidents and events.
+
+import { address, badge, bullets, card, emptyState, figures, h, heading, listCard, table, ticked } from "./dom.js";
+import { fabricDrawing } from "./fabric.js";
+import { MISSING, capitalised, counted, duration, gpuTime, listed, moment, percent, period, place, ratio, secondsBetween, words } from "./format.js";
+import { timeline } from "./timeline.js";
+
+const CULPRIT_TONES = { origin: "bad", suspect: "warn", victim: "" };
+
+export function incidentTitle({ cause, culprits }) {
+  const what = cause === "unexplained" ? "Unexplained slowdown" : cause === "change" ? "Slowdown after a change" : words(cause);
+  const where = culprits.length && cause !== "change" ? place(culprits[0]) : "";
+  return where ? `${what} at ${where}` : what;
+}
+
+const incidentBadge = (incident) => (incident.end ? badge("Ended") : badge("Ongoing", "bad"));
+
+const lasted = ({ start, end, last_seen }) => duration((end ?? last_seen) && secondsBetween(start, end ?? last_seen));
+
+export const incidentTable = (incidents) =>
+  table(
+    incidents,
+    ["Incident", (one) => [h("a", { href: address("incidents", one.id) }, incidentTitle(one)), h("div.muted.small", listed(one.jobs))], "wide"],
+    ["", incidentBadge],
+    ["Began (UTC)", (one) => moment(one.start), "tight"],
+    ["Lasted", lasted, "number"],
+    ["Slowdown", (one) => ratio(one.slowdown), "number"],
+    ["Lost", (one) => gpuTime(one.lost_gpu_seconds), "number"],
+  );
+
+export const eventTable = (events) =>
+  table(
+    events,
+    ["Event", (event) => event.summary, "wide"],
+    ["", (event) => badge(words(event.kind), event.harmful ? "warn" : "")],
+    ["Began (UTC)", (event) => moment(event.start), "tight"],
+    ["Lasted", (event) => (event.end ? duration(secondsBetween(event.start, event.end)) : "ongoing"), "number"],
+  );
+
+function culpritCard(culprits) {
+  if (!culprits.length) return card("Culprits", emptyState("Nothing is blamed", "The data points to no port or rank."));
+  const peer = (one) => one.peer_device && `Cabled to ${place({ device: one.peer_device, port: one.peer_port })}`;
+  const details = (one) => [peer(one), one.queue && `queue ${one.queue}`, one.port && one.host && one.gpu != null && `${one.host} GPU ${one.gpu}`];
+  const rows = (some) =>
+    table(
+      some,
+      ["Port or rank", (one) => [place(one), h("div.muted.small", details(one).filter(Boolean).join(", "))], "wide"],
+      ["", (one) => badge(capitalised(one.role), CULPRIT_TONES[one.role]), "number"],
+    );
+  const [first, rest] = [culprits.slice(0, 4), culprits.slice(4)];
+  return card("Culprits", rows(first), rest.length > 0 && h("details", h("summary", `${rest.length} more`), rows(rest)));
+}
+
+function runbookCard(runbook) {
+  const step = (name, text) => [h("strong", `${name}. `), ticked(text)];
+  const steps = [...runbook.check.map((text) => step("Check", text)), step("Drain", runbook.drain), step("Mend", runbook.replace), step("Verify", runbook.verify)];
+  return card("What to do", h("p.muted", runbook.meaning), bullets(steps));
+}
+
+function incidentFigures(incident) {
+  const byJob = Object.entries(incident.lost_gpu_seconds_by_job ?? {}).sort((a, b) => b[1] - a[1]);
+  return figures(
+    { label: "Slowdown", value: incident.cause === "hang" ? "Stopped" : ratio(incident.slowdown), note: listed(incident.jobs), tone: "bad" },
+    { label: "Lost", value: gpuTime(incident.lost_gpu_seconds), note: byJob.length > 1 ? listed(byJob.map(([job, lost]) => `${job} ${gpuTime(lost)}`)) : "above the baseline" },
+    { label: "Lasted", value: lasted(incident), note: incident.end ? "until it recovered" : `last seen ${moment(incident.last_seen)}` },
+    { label: "Confidence", value: incident.cause === "unexplained" ? MISSING : percent(incident.confidence), note: "in the cause" },
+  );
+}
+
+/** `picture`, `runbook` and `extra` may be missing. */
+export function incidentView({ incident, picture, runbook, events, extra }) {
+  const { tail = [], fabric } = picture ?? {};
+  const series = [...tail, ...incident.evidence.flatMap((evidence) => evidence.series)];
+  const drawing = fabric?.nodes.length
+    ? fabricDrawing(fabric)
+    : emptyState("The cabling is not known", "Send LLDP, `ibnetdiscover` output or a `links` file to have the fabric drawn.");
+  return [
+    heading(incidentTitle(incident), h("div.row", incidentBadge(incident), h("span.muted", period(incident.start, incident.end))), h("p", incident.summary)),
+    incidentFigures(incident),
+    h(
+      "div.columns.uneven",
+      card("Timeline", timeline(incident, series)),
+      card("Evidence", bullets(incident.evidence.map((evidence) => evidence.summary)) || emptyState("None was found")),
+    ),
+    card("From the origin to its victims", drawing),
+    extra,
+    h("div.columns", culpritCard(incident.culprits), runbook && runbookCard(runbook)),
+    incident.ruled_out.length + incident.not_checked.length > 0 &&
+      h("div.columns", listCard("Ruled out", incident.ruled_out.map(capitalised)), listCard("Not checked", incident.not_checked.map(capitalised))),
+    events.length > 0 && h("details.card", h("summary", `${counted(events.length, "event")} on ports and GPUs at the time`), eventTable(events)),
+  ];
+}
