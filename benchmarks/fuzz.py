@@ -20,6 +20,8 @@ from pathlib import Path
 SAMPLES = Path(__file__).resolve().parent.parent / "tests" / "formats" / "samples"
 # Stands for the whole way in, with detection, from every sample.
 DETECTION = "detect"
+# For instrumenting the modules, on a busy machine.
+GRACE_S = 120
 
 
 def fuzz(name: str, seconds: int, out: Path) -> None:
@@ -52,12 +54,16 @@ def fuzz(name: str, seconds: int, out: Path) -> None:
 
 def fuzz_apart(name: str, seconds: int, out: Path) -> bool:
     command = [sys.executable, __file__, name, "--seconds", str(seconds), "--out", str(out), "--here"]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     log = out / f"{name}.log"
-    log.write_text(done.stdout + done.stderr)
-    inputs = re.findall(r"^#(\d+)", done.stderr, re.M) or ["0"]
-    print(f"{name:22} {int(inputs[-1]):>9,} inputs  {f'CRASH, see {log}' if done.returncode else 'ok'}", flush=True)
-    return done.returncode == 0
+    with log.open("w") as output:
+        try:
+            status = subprocess.run(command, stdout=output, stderr=output, timeout=seconds + GRACE_S).returncode
+            verdict = f"CRASH, see {log}" if status else "ok"
+        except subprocess.TimeoutExpired:
+            verdict = f"HUNG, see {log}"
+    inputs = re.findall(r"^#(\d+)", log.read_text(errors="replace"), re.M) or ["0"]
+    print(f"{name:22} {int(inputs[-1]):>9,} inputs  {verdict}", flush=True)
+    return verdict == "ok"
 
 
 def main() -> int:

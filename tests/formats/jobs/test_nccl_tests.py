@@ -90,6 +90,11 @@ def test_trailing_columns():
     assert ("nccl", "2.28.3") in cells(rccl, "settings", "key", "value")
 
 
+def test_a_run_that_is_only_in_place():
+    text = log("redop root time algbw busbw #wrong", "sum -1 5 1 1 0").replace("out-of-place", "")
+    assert cells(decode(text), "collectives", "duration_us", "variant") == [(5, "in-place")]
+
+
 def test_cpu_time_is_not_taken_for_latency():
     with pytest.raises(InputError, match="-C 1"):
         decode(LOG.replace("  time", "cputime"))

@@ -14,7 +14,7 @@ _TAGS = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:|\[\d+\]")
 _SRUN_LABEL = re.compile(r"^ *\d+:(?: |$)")
 _DEBUG_MARK = re.compile(r":\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN)")
 _RANK = re.compile(r"# *Rank +(\d{1,7}) +(?:Group +(\d{1,7}) +)?Pid +(\d{1,12}) +on +(\S+) +device")
-_ROW_START = re.compile(r"\s*\d+\s+\d+\s+[a-z]\w*(?:\s|$)")
+_ROW_START = re.compile(r"\s*\d+\s+\d+\s+(?:half|double|char|b?float|u?int|[bf]\w?\d)\w*(?:\s|$)")
 _CONTINUATION = re.compile(r"\s*\d[\d.e+]*\s+[\d.]+\s+[\d.]+\s")
 _PROGRAM = re.compile(r"Collective test starting: *(\S+)|(?<![\w.-])([a-z_]{4,20}_perf)(?:_mpi)?(?:\s+-|\s*$)")
 _VERSIONS = {
@@ -62,6 +62,8 @@ class _Reader:
     program: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
     is_open: bool = False
+    # rccl-tests can leave out the first half of each row.
+    only_in_place: bool = False
     prefix: re.Pattern[str] | None = None
     # A row that another program's line has cut in two, with its line number.
     unfinished: tuple[int, str] | None = None
@@ -118,6 +120,8 @@ class _Reader:
             if self.is_open and self.runs[-1].measurements:
                 self._begin(number)
             self.layout = _Layout.of(text)
+        elif "in-place" in text or "out-of-place" in text:
+            self.only_in_place = text.split() == ["#", "in-place"]
         elif "Avg bus bandwidth" in text:
             self.finish_row()
             self.is_open = False
@@ -160,7 +164,7 @@ class _Reader:
         named = {} if stamp else dict(zip(self.layout.titles, cells, strict=False))
         algo, proto = (None if named.get(key) == "N/A" else named.get(key) for key in ("algo", "proto"))
         time = parse_time(stamp[0], self.context.read) if stamp else None
-        return Measurement(int(size), duration_us, at > 0, algbw, busbw, time, algo, proto)
+        return Measurement(int(size), duration_us, at > 0 or self.only_in_place, algbw, busbw, time, algo, proto)
 
     def _reject(self, number: int, text: str, reason: str) -> None:
         self.decoded.reject(self.context, number, reason, f"{self.layout.line}\n{text}\n".encode())

@@ -84,19 +84,23 @@ def _open(stream: IO[bytes], source: str, limits: Limits) -> Iterator[Any]:
 
     head = stream.read(len(_ARROW_FILE))
     stream.seek(0)
+    # Arrow's own threads need the interpreter to touch a Python file, and can then keep the process from exiting.
+    in_this_thread = pa.ipc.IpcReadOptions(use_threads=False)
     if head.startswith(_PARQUET):
-        file = pq.ParquetFile(stream)
+        file = pq.ParquetFile(stream, pre_buffer=False)
         for group in range(file.num_row_groups):
             check_size(file.metadata.row_group(group).total_byte_size, source, limits)
         # A long text that every row repeats stays one text.
         texts = [column.path for column in file.schema if column.physical_type == "BYTE_ARRAY"]
-        yield from pq.ParquetFile(stream, read_dictionary=texts).iter_batches(_BATCH_ROWS, use_threads=False)
+        yield from pq.ParquetFile(stream, read_dictionary=texts, pre_buffer=False).iter_batches(
+            _BATCH_ROWS, use_threads=False
+        )
         return
     if head == _ARROW_FILE:
-        reader = pa.ipc.open_file(stream)
+        reader = pa.ipc.open_file(stream, options=in_this_thread)
         yield from (reader.get_batch(at) for at in range(reader.num_record_batches))
     else:
-        yield from pa.ipc.open_stream(stream)
+        yield from pa.ipc.open_stream(stream, options=in_this_thread)
 
 
 def _spelled_out_bytes(batch: Any) -> int:

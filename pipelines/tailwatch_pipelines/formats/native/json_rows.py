@@ -24,7 +24,9 @@ from tailwatch_pipelines.records import RECORDS, TEXT
 
 _WRAPPERS = ("items", "rows", "data", "records", *RECORDS)
 _STRING = rb'"(?:[^"\\\n]|\\.)*+"'
-_ROW_START = re.compile(rb'(?:^[ \t]*\[?|"(?:%s)"\s*:\s*\[)\s*\{' % "|".join(_WRAPPERS).encode(), re.M | re.I)
+_ROW_START = re.compile(
+    rb'(?:^[ \t]*+(?:\[\s*+)?|"(?:%s)"\s*+:\s*+\[\s*+)\{' % "|".join(_WRAPPERS).encode(), re.M | re.I
+)
 _TOKEN = re.compile(rb"(%s)(\s*:)?|[\[\]{}\n]" % _STRING)
 _ROWS_TRIED = 20
 # More distinct keys than this are not columns but data.
