@@ -117,7 +117,7 @@ def _device_names(
     def merit(name: str) -> tuple[bool, int, int, bool, str]:
         return name in owners, sources[name], len(name), name != name.lower(), name
 
-    names = {}
+    names: dict[str, str] = {}
     for group in groups.values():
         chosen = min((aliased[name] for name in group if name in aliased), default=None) or min(group, key=merit)
         names |= {name: chosen for name in group if name != chosen}

@@ -134,7 +134,7 @@ class JoinedHistory:
         if record == "ports":
             rows = _one_source_a_metric(rows, self._identity.ports)
         filters = matching({column: where[column] for column in names if column in where})
-        return self._identity.renamed(rows, device, port).filter(*filters or [True]).select(wanted)
+        return self._identity.renamed(rows, device, port).filter(pl.lit(True), *filters).select(wanted)
 
     def _as_sent(self, where: Where, device: str, port: str | None) -> Where:
         """Widen a filter to every spelling of its names."""

@@ -14,7 +14,8 @@ from tailwatch_pipelines.reports.capacity import leaf_capacity
 from tailwatch_pipelines.reports.occupancy import SEAT, Wiring, seats
 from tailwatch_pipelines.reports.results import Attachment, Drain, DrainedJob, Inventory
 from tailwatch_pipelines.reports.roles import End
-from tailwatch_pipelines.reports.wording import closest, natural
+from tailwatch_pipelines.reports.windows import INSTANT
+from tailwatch_pipelines.reports.wording import closest, listed, natural
 
 # A job that sent a sample this recently is still there: two refreshes of a GPU exporter.
 STILL_RUNNING = timedelta(minutes=1)
@@ -44,7 +45,7 @@ class Cluster:
             wanted = {end[:2] for end in ends}
             nics = [nic for nic in nics if nic[:2] in wanted or nic[2:4] in wanted]
             if not nics:
-                note = f"{ends[0].device} {ends[0].port} leads to the switch port {ends[0].peer_device} {ends[0].peer_port}"
+                note = f"no host is cabled there: it leads to {listed(end.peer_device for end in ends)}"
         if gpu is not None:
             nics = [nic for nic in nics if nic in self._wiring.mapped_nics(nic.device, gpu)]
             if not nics:
@@ -105,10 +106,9 @@ class Cluster:
 
 
 def _seats_at(history: History, time: datetime, sampled: datetime) -> pl.DataFrame:
-    instant = timedelta(microseconds=1)
     held = tenancies(history.read("placements"))
-    placed = during(held, Span(time, time + instant)).select(SEAT)
-    active = seats(history, Span(sampled - STILL_RUNNING, sampled + instant))
+    placed = during(held, Span(time, time + INSTANT)).select(SEAT)
+    active = seats(history, Span(sampled - STILL_RUNNING, sampled + INSTANT))
     # The scheduler knows that a job has ended before its samples do.
     ended = held.select("job").unique().join(placed, on="job", how="anti")
     active = active.join(ended, on="job", how="anti")

@@ -84,7 +84,8 @@ def find_hosts(ends: Ends, known_hosts: Collection[str]) -> set[str]:
         }
     # Hosts outnumber spines, and share their port names.
     port_names = {device: frozenset(e.port for e in ends[device]) for device in smaller}
-    usual = max(Counter(port_names.values()).items(), key=lambda item: (item[1], -len(item[0])), default=(set(), 0))[0]
+    counts = Counter(port_names.values())
+    usual = max(counts, key=lambda names: (counts[names], -len(names)), default=frozenset[str]())
     return {device for device, names in port_names.items() if names <= usual or len(names) == 1}
 
 

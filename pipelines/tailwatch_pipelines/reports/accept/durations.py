@@ -18,6 +18,8 @@ from tailwatch_pipelines.reports.wording import counted, size_text
 SIZE_CLASS = (pl.col("bytes").clip(1).log(2) * 4).round().alias("size_class")
 # The fewest samples of which at least one lies beyond the percentile.
 FEWEST = {"p95_us": 20, "p99_us": 100, "jitter": 100}
+# Of what `with_usual` gives: the ranks' time in collectives, over their usual time.
+SLOWDOWN = (pl.col("mean_us") * pl.col("ranks_seen")).sum() / (pl.col("usual_us") * pl.col("ranks_seen")).sum()
 
 
 def read_collectives(history: History, span: Span) -> pl.DataFrame:

@@ -10,7 +10,7 @@ from tailwatch_pipelines.fabric.identity import IdentityOptions, known_as
 from tailwatch_pipelines.history import History, Span
 from tailwatch_pipelines.reports.accept.budgets import port_rates
 from tailwatch_pipelines.reports.accept.criteria import FailureLimits
-from tailwatch_pipelines.reports.accept.durations import named, with_usual
+from tailwatch_pipelines.reports.accept.durations import SLOWDOWN, named, with_usual
 from tailwatch_pipelines.reports.accept.results import Outcome, judged, unmeasured
 from tailwatch_pipelines.reports.layout import Layout
 from tailwatch_pipelines.reports.occupancy import Wiring
@@ -45,8 +45,8 @@ def failure_outcomes(
         wanted.device, wanted.port, [e[:2] for ends in layout.ends.values() for e in ends], identity
     )
     links = [end for end in layout.ends.get(device, ()) if port in (None, end.port)]
-    ports = [name for end in links for name in (end[:2], end[2:4])] or [(device, port)]
-    if (outage := _outage(history, span, ports, wanted)) is None:
+    ports: list[tuple[str, str | None]] = [name for end in links for name in (end[:2], end[2:4])]
+    if (outage := _outage(history, span, ports or [(device, port)], wanted)) is None:
         hint = "" if device in layout.ends else closest(device, layout.ends)
         return unmeasured(
             "failures", subject, wanted.limits(), f"no link_up sample shows it going down; give `failed`{hint}"
@@ -85,7 +85,7 @@ def _outage(
     samples = samples.filter(time >= time.filter(up).min().over(port))
     noticed = samples.select(time.filter(~up, time >= (wanted.failed or span.start)).min()).item()
     if noticed is None:
-        return wanted.failed and Outage(wanted.failed, None, wanted.repaired, failed_is_a_bound=False)
+        return Outage(wanted.failed, None, wanted.repaired, failed_is_a_bound=False) if wanted.failed else None
     fallen = samples.filter(((time == noticed) & ~up).any().over(port))
     last_up = fallen.select(time.filter(up, time < noticed).max()).item()
     since_down = samples.filter(time > time.filter(~up, time >= noticed).min().over(port))
@@ -136,7 +136,7 @@ def _slowdown(since: pl.DataFrame, outage: Outage, span: Span) -> Figure:
     meanwhile = since.filter(
         pl.col("time") + _duration() >= outage.failed, pl.col("time") < (outage.repaired or span.end)
     )
-    jobs = meanwhile.group_by("job").agg(ratio=pl.col("mean_us").sum() / pl.col("usual_us").sum())
+    jobs = meanwhile.group_by("job").agg(ratio=SLOWDOWN)
     if jobs.is_empty():
         return None, "it needs collectives of one shape before and during the failure"
     job, ratio = jobs.sort("ratio", "job").row(-1)

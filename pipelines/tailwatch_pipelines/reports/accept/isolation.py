@@ -11,7 +11,7 @@ import polars as pl
 from tailwatch_pipelines.history import History, Span, merge_spans
 from tailwatch_pipelines.reports.accept.budgets import port_rates
 from tailwatch_pipelines.reports.accept.criteria import IsolationLimits
-from tailwatch_pipelines.reports.accept.durations import with_usual
+from tailwatch_pipelines.reports.accept.durations import SLOWDOWN, with_usual
 from tailwatch_pipelines.reports.accept.results import Explanation, Outcome, judged
 from tailwatch_pipelines.reports.occupancy import Wiring, seats
 from tailwatch_pipelines.reports.roles import End
@@ -48,9 +48,9 @@ def isolation_outcome(
     alone, shared = (whole.filter(span.holds(), job=job).with_columns(job=pl.lit(wanted.job)) for job, span in runs)
     compared = with_usual(alone, shared)
     if min(alone.height, compared.height) < FEWEST_COLLECTIVES:
-        why = f"{alone.height:,} collectives alone and {compared.height:,} like them among others; each needs {FEWEST_COLLECTIVES}"
+        why = f"{alone.height} collectives alone, {compared.height} among others; each needs {FEWEST_COLLECTIVES}"
         return judged("isolation", wanted.job, "max_slowdown", wanted.max_slowdown, None, why)
-    ratio = compared.select(pl.col("mean_us").sum() / pl.col("usual_us").sum()).item()
+    ratio = compared.select(SLOWDOWN).item()
     causes: dict[Explanation, str] = {}
     if ratio > min(NOTICEABLE, wanted.max_slowdown):
         before, after = (

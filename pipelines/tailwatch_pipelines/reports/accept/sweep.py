@@ -1,5 +1,6 @@
 """Slow nodes and slow groups in a sweep of benchmark runs over pairs of nodes."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import combinations
@@ -17,6 +18,8 @@ FEWEST_PAIRS = 3
 # A node must fall short by this many times the usual spread between nodes, however small the limit is.
 SPREADS = 4
 Speeds = Mapping[tuple[str, str], float]
+# The hosts concerned, unless it is all of them; the value; and what it means.
+Figure = tuple[str | None, float | None, str]
 
 
 def sweeps(whole: pl.DataFrame, placements: pl.DataFrame, wanted: SweepLimits) -> list[Sweep]:
@@ -55,10 +58,7 @@ def sweeps(whole: pl.DataFrame, placements: pl.DataFrame, wanted: SweepLimits) -
 
 def _sweep(op: str, nranks: int | None, speeds: Speeds, wanted: SweepLimits) -> Sweep:
     hosts = sorted({host for pair in speeds for host in pair}, key=natural)
-    # A pair is as slow as its slower node or its path, so a node's best pair shows the node.
-    best: dict[str, float] = {}
-    for pair, speed in speeds.items():
-        best |= {host: max(speed, best.get(host, 0.0)) for host in pair}
+    best = _best(speeds)
     healthy = float(np.quantile(list(best.values()), 0.75, method="higher"))
     spread = float(
         np.median(
@@ -92,12 +92,20 @@ def _sweep(op: str, nranks: int | None, speeds: Speeds, wanted: SweepLimits) -> 
     )
 
 
+def _best(speeds: Speeds) -> dict[str, float]:
+    """A pair is as slow as its slower node or its path, so a node's best pair shows the node."""
+    best: dict[str, float] = {}
+    for pair, speed in speeds.items():
+        best |= {host: max(speed, best.get(host, 0.0)) for host in pair}
+    return best
+
+
 def _is_dense(hosts: list[str], speeds: Speeds) -> bool:
-    return 2 * len(speeds) > len(hosts) * (len(hosts) - 1) / 2
+    return 2 * len(speeds) > math.comb(len(hosts), 2)
 
 
 def _slow_nodes(slow: set[str], speeds: Speeds, best: Mapping[str, float], healthy: float) -> list[SlowNode]:
-    """A node is shown slow by a partner that is fast with others. Without one, it shares the blame with its partners."""
+    """A partner that is fast with others proves a node slow. Without one, the pair shares the blame."""
     proven = {host for pair in speeds for host in pair if host in slow and not slow.issuperset(pair)}
     doubtful = [pair for pair in speeds if slow.issuperset(pair) and proven.isdisjoint(pair)]
     suspects = [[host] for host in sorted(proven, key=natural)] + [list(pair) for pair in sorted(doubtful)]
@@ -120,46 +128,42 @@ def _groups(hosts: list[str], paths: Speeds, wanted: SweepLimits) -> list[list[s
 
 
 def sweep_outcomes(sweep: Sweep, wanted: SweepLimits) -> list[Outcome]:
-    subject, healthy = f"{sweep.op} on {counted(len(sweep.hosts), 'node')}", sweep.healthy_busbw_gbs
-    nodes = [
-        judged("sweep", f"{sweep.op} {' or '.join(node.hosts)}", "max_node_shortfall", wanted.max_node_shortfall, node.shortfall,
-               f"{node.shortfall:.0%} slow even in its best pair, against {healthy:.1f} GB/s")
-        for node in sweep.slow_nodes
-    ]  # fmt: skip
-    paths = [
-        judged("sweep", f"{sweep.op} {listed(pair.hosts)}", "max_pair_shortfall", wanted.max_pair_shortfall,
-               1 - pair.busbw_gbs / healthy, f"{pair.busbw_gbs:.1f} GB/s against {healthy:.1f}; each is faster with others")
-        for pair in sweep.slow_pairs
-    ]  # fmt: skip
-    if (between := sweep.between_groups_busbw_gbs) is not None:
-        sizes = " and ".join(str(len(group)) for group in sweep.groups)
-        detail = f"{len(sweep.groups)} groups, of {sizes} nodes: {between:.1f} GB/s between them against {healthy:.1f}"
-        paths.insert(
-            0, judged("sweep", subject, "max_pair_shortfall", wanted.max_pair_shortfall, 1 - between / healthy, detail)
-        )
-    best = {host: max(pair.busbw_gbs for pair in sweep.pairs if host in pair.hosts) for host in sweep.hosts}
-    if not nodes:
-        worst = 1 - min(best.values()) / healthy
-        noisy = worst > wanted.max_node_shortfall
-        why = (
-            "the nodes differ by more than the limit, but none stands out; repeat the runs" if noisy else "no slow node"
-        )
-        nodes = [
-            judged("sweep", subject, "max_node_shortfall", wanted.max_node_shortfall, None if noisy else worst, why)
-        ]
-    if not paths:
-        worst = max(1 - pair.busbw_gbs / min(best[host] for host in pair.hosts) for pair in sweep.pairs)
-        paths = [
-            judged("sweep", subject, "max_pair_shortfall", wanted.max_pair_shortfall, worst, "no slow group or pair")
-        ]
-    if wanted.max_missing_pairs is None:
-        return nodes + paths
-    missing = len(sweep.hosts) * (len(sweep.hosts) - 1) // 2 - len(sweep.pairs)
+    subject = f"{sweep.op} on {counted(len(sweep.hosts), 'node')}"
+    best = _best({pair.hosts: pair.busbw_gbs for pair in sweep.pairs})
+    figures = {
+        "max_node_shortfall": _node_figures(sweep, best, wanted),
+        "max_pair_shortfall": _pair_figures(sweep, best),
+        "max_missing_pairs": [(None, math.comb(len(sweep.hosts), 2) - len(sweep.pairs), missing_text(sweep))],
+    }
     return [
-        *nodes,
-        *paths,
-        judged("sweep", subject, "max_missing_pairs", wanted.max_missing_pairs, missing, missing_text(sweep)),
+        judged("sweep", f"{sweep.op} {hosts}" if hosts else subject, criterion, limit, value, detail)
+        for criterion, limit in wanted.limits().items()
+        for hosts, value, detail in figures[criterion]
     ]
+
+
+def _node_figures(sweep: Sweep, best: Mapping[str, float], wanted: SweepLimits) -> list[Figure]:
+    against = f"even in its best pair, against {sweep.healthy_busbw_gbs:.1f} GB/s"
+    if sweep.slow_nodes:
+        return [(" or ".join(n.hosts), n.shortfall, f"{n.shortfall:.0%} slow {against}") for n in sweep.slow_nodes]
+    if (worst := 1 - min(best.values()) / sweep.healthy_busbw_gbs) > wanted.max_node_shortfall:
+        return [(None, None, "the nodes differ by more than the limit, but none stands out; repeat the runs")]
+    return [(None, worst, "no slow node")]
+
+
+def _pair_figures(sweep: Sweep, best: Mapping[str, float]) -> list[Figure]:
+    def shortfall(pair: Pair) -> float:
+        return 1 - pair.busbw_gbs / min(best[host] for host in pair.hosts)
+
+    figures: list[Figure] = [
+        (listed(pair.hosts), shortfall(pair), f"{pair.busbw_gbs:.1f} GB/s, though each is faster with others")
+        for pair in sweep.slow_pairs
+    ]
+    if (between := sweep.between_groups_busbw_gbs) is not None:
+        sizes, healthy = " and ".join(str(len(group)) for group in sweep.groups), sweep.healthy_busbw_gbs
+        detail = f"groups of {sizes} nodes, with {between:.1f} GB/s between them against {healthy:.1f} within"
+        figures.insert(0, (None, 1 - between / healthy, detail))
+    return figures or [(None, max(map(shortfall, sweep.pairs)), "no slow group or pair")]
 
 
 def missing_text(sweep: Sweep) -> str:

@@ -13,6 +13,7 @@ from tailwatch_pipelines.reports.wording import listed
 PFC_KEY = "pfc_priorities"
 # RoCE's largest payload. A host at or above it loses nothing under a switch with a larger MTU.
 ROCE_MTU = 4096
+JUMBO_MTU = 9000
 
 
 def _setting(facts: Facts, device: str, port: str, key: str) -> str | None:
@@ -38,9 +39,8 @@ def mtu_findings(facts: Facts) -> Iterator[Finding]:
         settled = 2 * count > len(links)
         for end, lower, upper in links:
             # Hosts at 9000 under switches at 9216 is a common design, and no fault where it is the rule.
-            by_design = (
-                to_hosts and ROCE_MTU <= lower < upper and ((settled and (lower, upper) == usual) or not for_gpus)
-            )
+            is_rule = settled and (lower, upper) == usual and (count > 1 or lower >= JUMBO_MTU)
+            by_design = to_hosts and ROCE_MTU <= lower < upper and (is_rule or not for_gpus)
             if abs(lower - upper) > header and not by_design:
                 blame_upper = lower == usual[0] if settled and (lower, upper) != usual else upper < lower
                 yield _mtu_finding(flipped(end), upper, lower) if blame_upper else _mtu_finding(end, lower, upper)

@@ -33,7 +33,7 @@ def speed_findings(facts: Facts) -> Iterator[Finding]:
         narrow = f"{width} of {lanes:g} lanes" if width and lanes and width < lanes else ""
         if slow or (narrow and not (speed and speed >= peer_speeds.get(end, 2 * speed))):
             at_fault = flipped(end) if 0 < ends_gbps[1] < (ends_gbps[0] or float("inf")) else end
-            runs = " ".join(filter(None, [speed and f"at {speed:g} Gb/s", narrow and f"on {narrow}"]))
+            runs = " ".join(filter(None, [f"at {speed:g} Gb/s" if speed else "", narrow and f"on {narrow}"]))
             message = f"{near(at_fault)} to {far(at_fault)} runs {runs}{f'; {slow[0]}' if slow else ''}"
             yield link_finding(
                 "speed", "Link below its speed or width", at_fault, message, FIX, f"{near(at_fault)} {runs}"

@@ -60,7 +60,17 @@ def _sibling_groups(facts: Facts) -> Iterable[list[str]]:
     for switch in switches:
         orphan = layout.tier[switch] == LEAF and not layout.uplinks(switch)
         groups[by_family.get(family(switch), switch) if orphan else layout.group[switch]].append(switch)
-    return groups.values()
+    return [part for group in groups.values() for part in _by_family(group)]
+
+
+def _by_family(switches: list[str]) -> Iterable[list[str]]:
+    """Border or service leaves under the same spines have other names, and a design of their own."""
+    members = Counter(map(family, switches))
+    [(commonest, _)] = members.most_common(1)
+    parts: defaultdict[str, list[str]] = defaultdict(list)
+    for switch in switches:
+        parts[family(switch) if members[family(switch)] > 1 else commonest].append(switch)
+    return parts.values()
 
 
 def _designed(counts: Iterable[int]) -> int:

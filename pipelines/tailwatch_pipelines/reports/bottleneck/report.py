@@ -15,7 +15,7 @@ NCCL_SM_ACTIVE = 0.15
 BOUND_BY = {
     "compute": "bound by compute",
     "memory": "bound by memory bandwidth",
-    "input": "bound by its input pipeline or other host work",
+    "input": "bound by its input pipeline, or whatever else idles its GPUs outside collectives",
     "communication": "bound by communication",
     "unknown": "its bound cannot be told",
 }
@@ -52,10 +52,11 @@ def _judge(
     if matters and nodes is None:
         matters = None
     faster, perfect = (_amdahl(exposed, factor) for factor in (limits.faster_network, float("inf")))
+    network = _on_the_network(nodes, exposed, matters, perfect) + _on_waiting(own, exposed)
     return JobBottleneck(
         job=job,
         bound=bound,
-        summary=f"{job}: {BOUND_BY[bound]}. {_on_the_network(nodes, exposed, matters, perfect)}",
+        summary=f"{job}: {BOUND_BY[bound]}. {network}",
         basis="estimate" if own.traced_compute is None else "trace",
         shares=shares,
         nodes=nodes,
@@ -138,12 +139,15 @@ def _on_the_network(nodes: int | None, exposed: float | None, matters: bool | No
     return f"{verdict[matters]}: {exposed:.0%} of its time is exposed communication{gain}."
 
 
+def _on_waiting(own: Measures, exposed: float | None) -> str:
+    if not exposed or own.waiting is None or own.waiting < 1 / 2:
+        return ""
+    return f" But {own.waiting:.0%} of that is waiting for a later rank, which no network shortens."
+
+
 def _notes(own: Measures, shares: Shares) -> list[str]:
     estimated = own.traced_compute is None
     notes = {
-        f"{own.waiting or 0:.0%} of its time in collectives is waiting for a later rank, which no network shortens.": (
-            (own.waiting or 0) >= 1 / 3
-        ),
         "Without a profiler trace, communication is an upper bound: some of it may run beside compute.": (
             estimated and bool(shares.communication)
         ),

@@ -54,7 +54,7 @@ def source_gaps(
         device: f"has a clock at least {duration_text(lead)} ahead of Tailwatch's"
         for device, lead in early.select("device", "ahead").iter_rows()
     }
-    restamp = f"If it stamps a value with its last change, have the collector stamp it (gnmic: override-timestamps). {CLOCK_FIX}"
+    restamp = f"If it stamps values with their last change, set gnmic's override-timestamps. Otherwise: {CLOCK_FIX}"
     return [
         *gaps_of(
             "silent_source", silent, "Check the device, its exporter and the collector's path to Tailwatch.", thresholds

@@ -1,0 +1,119 @@
+import pytest
+
+from tailwatch_pipelines.history import ALWAYS
+from tailwatch_pipelines.reports.bottleneck.report import bottlenecks
+from tailwatch_pipelines.reports.thresholds import ReportThresholds
+from tests.reports.rows import collective, history, link, sample
+
+STEPS = 200
+
+
+def ranks(share, hosts=("n1", "n2"), comm="world", offset=0.0, **more):
+    """One collective a second, lasting `share` of it."""
+    return [
+        collective(host, step + offset, duration_us=share * 1e6, comm=comm, seq=step, rank=rank, gpu=rank, nranks=2)
+        | more
+        for step in range(STEPS)
+        for rank, host in enumerate(hosts)
+    ]
+
+
+def activity(hosts=("n1", "n2"), **ratios):
+    return [
+        {"time": t, "host": h, "gpu": gpu, "job": "train", **ratios} for t in (0, 100) for gpu, h in enumerate(hosts)
+    ]
+
+
+def judged(**records):
+    [job] = bottlenecks(history(**records), ALWAYS, ReportThresholds()).jobs
+    return job
+
+
+@pytest.mark.parametrize(
+    ("share", "ratios", "bound", "matters"),
+    [
+        (0.05, {"util": 1.0, "sm_active": 0.9, "tensor_active": 0.6, "dram_active": 0.3}, "compute", False),
+        (0.15, {"util": 1.0, "sm_active": 0.8, "tensor_active": 0.6, "dram_active": 0.3}, "compute", True),
+        (0.05, {"util": 1.0, "sm_active": 0.8, "tensor_active": 0.1, "dram_active": 0.75}, "memory", False),
+        (0.05, {"util": 0.4, "sm_active": 0.3}, "input", False),
+        (0.05, {"sm_active": 0.2}, "input", False),
+        (0.6, {"util": 1.0, "sm_active": 0.4}, "communication", True),
+        (0.6, {"util": 1.0, "sm_active": 0.95}, "compute", False),
+        (0.05, {"power_w": 300.0}, "unknown", False),
+    ],
+)
+def test_what_bounds_a_job(share, ratios, bound, matters):
+    job = judged(collectives=ranks(share), gpus=activity(**ratios))
+    assert (job.bound, job.network_matters) == (bound, matters)
+
+
+def test_amdahls_law():
+    job = judged(collectives=ranks(0.4))
+    assert job.speedup_perfect_network == pytest.approx(1 / 0.6, rel=0.01)
+    assert job.speedup_faster_network == pytest.approx(1 / 0.8, rel=0.01)
+
+
+def test_the_network_never_matters_on_one_node():
+    job = judged(collectives=ranks(0.6, hosts=("n1", "n1")))
+    assert (job.network_matters, job.speedup_perfect_network, job.shares.communication) == (False, 1, 0)
+    assert job.shares.local_communication == pytest.approx(0.6, rel=0.01)
+
+
+def test_one_hosts_logs_do_not_make_a_single_node_job():
+    job = judged(collectives=ranks(0.6, hosts=("n1", "n1"), nranks=16))
+    assert (job.nodes, job.network_matters, job.bound) == (None, None, "communication")
+
+
+def test_collectives_within_a_node_and_overlapping_ones_are_not_the_networks():
+    across = ranks(0.2) + ranks(0.2, comm="second", offset=0.1)
+    local = [r for host in ("n1", "n2") for r in ranks(0.3, (host,), host, 0.5, nranks=1, gpu=int(host == "n2"))]
+    shares = judged(collectives=across + local).shares
+    assert (shares.communication, shares.local_communication) == pytest.approx((0.3, 0.3), rel=0.01)
+
+
+def test_waiting_for_a_late_rank_is_told_apart():
+    rows = [row | {"duration_us": 1e3} if row["rank"] else row for row in ranks(0.6)]
+    job = judged(collectives=rows)
+    assert job.waiting_share > 0.99 and "waiting for a later rank" in job.summary
+
+
+def test_full_utilisation_alone_says_nothing():
+    job = judged(gpus=activity(util=1.0))
+    assert (job.bound, job.shares.compute, job.shares.communication, job.network_matters) == (
+        "unknown",
+        None,
+        None,
+        None,
+    )
+
+
+def test_a_trace_overrules_the_estimate():
+    step = {
+        "time": 0,
+        "job": "train",
+        "name": "step",
+        "duration_us": 110.0,
+        "compute_us": 85.0,
+        "comm_us": 5.0,
+        "idle_us": 10.0,
+    }
+    job = judged(collectives=ranks(0.6), timings=[step])
+    assert (job.basis, job.bound, job.shares.communication) == ("trace", "compute", pytest.approx(0.05))
+
+
+@pytest.mark.parametrize("tap", ["nic", "switch", "uncabled"])
+def test_traffic_for_each_gpu_with_checkpoints_apart(tap):
+    gbps = [300 if 100 < t <= 110 else 80 if t == 50 else 40 for t in range(STEPS)]
+    ports = [
+        sample("leaf", f"swp{n}", t, rx_bytes=sent) if tap == "switch" else sample(f"n{n}", "mlx5_0", t, tx_bytes=sent)
+        for t in range(STEPS)
+        for sent in [sum(gbps[: t + 1]) * 125_000_000]
+        for n in (1, 2)
+    ]
+    links = [link(f"n{n}", "mlx5_0", "leaf", f"swp{n}", speed_gbps=400.0) for n in (1, 2) if tap != "uncabled"]
+    checkpoint = {"time": 100, "job": "train", "name": "checkpoint", "duration_us": 10e6}
+    traffic = judged(collectives=ranks(0.1), ports=ports, links=links, timings=[checkpoint]).traffic
+    assert (traffic.mean_gbps, traffic.peak_gbps, traffic.checkpoint_peak_gbps) == pytest.approx(
+        (40, 80, 300), rel=0.01
+    )
+    assert traffic.capacity_gbps == (400 if links else None)
