@@ -6,6 +6,15 @@ import polars as pl
 
 from tailwatch_pipelines.records import PORT_COUNTERS, PORT_KEY, REAL
 
+# One corrupt frame may count in several of these, so the largest is taken and not their sum.
+ERROR_COUNTERS = ("crc_errors", "symbol_errors", "fec_uncorrected", "rx_errors")
+# Where only pause frames are counted: one asks for at most 65,535 quanta of 512 bits, and most are called off early.
+PAUSED_BITS_PER_FRAME = 65_535 * 512 / 8
+USUAL_SPEED_GBPS = 200.0
+# RDMA's largest packet, which collectives fill.
+PACKET_BYTES = 4096
+# Counters may be polled once a minute. Across a longer gap nobody can say when an increase happened.
+LONGEST_GAP_SECONDS = 70
 # InfiniBand's basic counters stick at their largest value, and say nothing from then on.
 SATURATES_AT = {
     "xmit_wait": (2**32 - 1,),
@@ -24,7 +33,11 @@ def reported(frame: pl.DataFrame, names: Sequence[str]) -> list[str]:
 
 
 def counter_increases(
-    ports: pl.DataFrame, counters: Sequence[str] = PORT_COUNTERS, *, keep: Sequence[str] = ()
+    ports: pl.DataFrame,
+    counters: Sequence[str] = PORT_COUNTERS,
+    *,
+    keep: Sequence[str] = (),
+    longest_gap: float | None = None,
 ) -> pl.DataFrame:
     """One row a port, queue and time, sorted so. For each reported counter `c` it has:
 
@@ -32,6 +45,7 @@ def counter_increases(
     `c_seconds`, the time between the two. A fall is a reset, never a wrap: the increase is then the new value,
     a lower bound, and `reset` is true. `saturated` is true where a counter is stuck at its largest value.
     Samples that share a time count as the highest of them. The reported columns of `keep` are passed through.
+    With `longest_gap`, in seconds, a sample after a longer one counts as a first.
     """
     names, kept = reported(ports, counters), reported(ports, keep)
     samples = _in_series(ports.select(*PORT_KEY, "time", *names, *kept))
@@ -41,13 +55,15 @@ def counter_increases(
         value, sparse = pl.col(name), samples[name].null_count() > 0
         before = _previous(value, value, sparse)
         known = value.is_not_null() & (_previous(pl.col("series"), value, sparse) == pl.col("series"))
+        elapsed_us = (pl.col("time") - _previous(pl.col("time"), value, sparse)).dt.total_microseconds()
+        if longest_gap:
+            known &= elapsed_us <= longest_gap * 1e6
         if name in SATURATES_AT:
             stuck = (known & value.is_in(list(SATURATES_AT[name])) & (value == before)).fill_null(False)
             known &= ~stuck
             saturations.append(stuck)
         fell = known & (value < before)
         increase = pl.when(fell).then(value).when(known).then(value - before)
-        elapsed_us = (pl.col("time") - _previous(pl.col("time"), value, sparse)).dt.total_microseconds()
         columns += [increase.cast(REAL).alias(name), pl.when(known).then(elapsed_us / 1e6).alias(f"{name}_seconds")]
         resets.append(fell.fill_null(False))
     flags = {"reset": pl.any_horizontal(resets), "saturated": pl.any_horizontal(saturations)}

@@ -57,7 +57,7 @@ class Topology:
     def is_uplink(self, port: Port) -> bool:
         """From a switch to a higher one."""
         peer = self.peer(port)
-        return peer is not None and 0 < self._tiers.get(port[0], 0) < self._tiers.get(peer[0], 0)
+        return peer is not None and 0 < self.tiers.get(port[0], 0) < self.tiers.get(peer[0], 0)
 
     def faces_host(self, port: Port) -> bool:
         peer = self.peer(port)
@@ -84,7 +84,7 @@ class Topology:
             return False
         if self.is_host(port[0]) or self.is_host(peer[0]):
             return port in footprint.nics or peer in footprint.nics
-        lower = min(port[0], peer[0], key=lambda device: (self._tiers.get(device, 0), device))
+        lower = min(port[0], peer[0], key=lambda device: (self.tiers.get(device, 0), device))
         inside = self._leaves_beneath(lower)
         plane = self._planes[lower]
         return not inside.isdisjoint(footprint.leaves) and any(
@@ -104,11 +104,11 @@ class Topology:
         return named | {
             device
             for device, ports in self._ports.items()
-            if len(ports) == 1 and device not in kinds and device not in leaves and [*ports.values()][0][0] in leaves
+            if len(ports) == 1 and device not in kinds and device not in leaves and self._neighbours(device) <= leaves
         }
 
     @cached_property
-    def _tiers(self) -> dict[str, int]:
+    def tiers(self) -> dict[str, int]:
         tiers = dict.fromkeys(self._hosts, 0)
         frontier, tier = set(tiers), 0
         while frontier := {peer for device in frontier for peer in self._neighbours(device)} - tiers.keys():
@@ -133,7 +133,7 @@ class Topology:
 
     def _leaves_beneath(self, switch: str) -> frozenset[str]:
         if switch not in self._beneath:
-            tier = self._tiers.get(switch, 0)
-            lower = [peer for peer in self._neighbours(switch) if 0 < self._tiers.get(peer, 0) < tier]
+            tier = self.tiers.get(switch, 0)
+            lower = [peer for peer in self._neighbours(switch) if 0 < self.tiers.get(peer, 0) < tier]
             self._beneath[switch] = frozenset([switch] if tier == 1 else ()).union(*map(self._leaves_beneath, lower))
         return self._beneath[switch]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from tailwatch_pipelines.incidents.cases import Case, Finding
 from tailwatch_pipelines.incidents.pace import COLLECTIVES
@@ -11,10 +12,12 @@ from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
 FOREVER = float("inf")
 # A job that is slowed this much, or a third as much as the worst, dates its incident. Fainter ones are too vague.
 CLEAR_RISE = 0.15
+# Jobs whose starts, or ends, lie this close saw the same moment, so the middle one is taken.
+DATING_DOUBT_SECONDS = 40
 HOST_CAUSES = ("straggler", "hang", "change", "unexplained")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """One case's part in an incident."""
 
@@ -56,18 +59,21 @@ class Cluster:
 
     @property
     def start(self) -> float:
-        return min(part.start for part in self.dating)
+        starts = sorted(
+            {part.case.episode.job: part.start for part in sorted(self.dating, key=lambda one: -one.start)}.values()
+        )
+        return median_low(start for start in starts if start <= starts[0] + DATING_DOUBT_SECONDS)
 
     @property
     def end(self) -> float:
         """A job that fell silent does not keep the incident open once the others have recovered."""
         recovered = max((part.end for part in self.dating if part.end < FOREVER), default=None)
-        ends = [
-            part.end
-            for part in self.dating
+        by_job = {
+            part.case.episode.job: part.end
+            for part in sorted(self.dating, key=lambda one: one.end)
             if part.end < FOREVER or recovered is None or part.case.episode.last_seen >= recovered
-        ]
-        return max(ends)
+        }
+        return median_low(end for end in by_job.values() if end >= max(by_job.values()) - DATING_DOUBT_SECONDS)
 
     def meets(self, part: Part, gap: float) -> bool:
         return any(one.start - gap <= part.end and part.start <= one.end + gap for one in self.parts)

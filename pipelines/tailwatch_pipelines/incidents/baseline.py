@@ -25,6 +25,7 @@ WARM_UP_RATIO = 1.3
 WARM_UP_BLOCK_SECONDS = BUCKET_SECONDS * 8
 # Blocks further from the median than both of these are left out: an absolute share, and robust deviations.
 OUTLIER_SHARE, OUTLIER_SIGMAS = 0.15, 4.0
+MOST_OUTLIERS_SHARE = 0.125
 MAD_TO_SIGMA = 1.4826
 
 
@@ -134,7 +135,7 @@ class Baseline:
         expected, ratios = np.array([(reading.expected_us, reading.ratio) for reading in readings]).T
         self.usual_bucket_us = float(expected.mean())
         residuals = (ratios - np.median(ratios)) * np.sqrt(expected / self.usual_bucket_us)
-        limit = 4 * MAD_TO_SIGMA * np.median(np.abs(residuals)) + LEAST_NOISE
+        limit = _usual_distance(np.abs(residuals)) + LEAST_NOISE
         clipped = np.clip(residuals, -limit, limit)
         # Neighbouring buckets move together, or make up for each other. Runs of three show which.
         variance = (clipped.var() + np.convolve(clipped, np.ones(3), "valid").var() / 3) / 2
@@ -172,4 +173,11 @@ def _end_of_warm_up(ratios: Floats) -> int:
 def _inliers(ratios: Floats) -> NDArray[np.bool_]:
     middle = np.median(ratios)
     distance = np.abs(ratios - middle)
-    return np.asarray(distance <= max(OUTLIER_SHARE * middle, OUTLIER_SIGMAS * MAD_TO_SIGMA * np.median(distance)))
+    return np.asarray(distance <= max(OUTLIER_SHARE * middle, _usual_distance(distance)))
+
+
+def _usual_distance(distances: Floats) -> float:
+    """The furthest that is no outlier. What happens often is part of the job, however far out it lies."""
+    ordered = np.sort(distances)
+    frequent = ordered[int(len(ordered) * (1 - MOST_OUTLIERS_SHARE) - 1e-9)]
+    return float(max(OUTLIER_SIGMAS * MAD_TO_SIGMA * ordered[len(ordered) // 2], frequent))

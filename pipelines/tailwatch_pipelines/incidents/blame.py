@@ -119,9 +119,7 @@ def network_finding(suspect: Suspect, contrast: Contrast, topology: Topology, id
     victims = [port for port in fault.victims if port != peer]
     if victims:
         shown = listed([port_name(port) for port in victims])
-        evidence.append(
-            Evidence(summary=f"Its effects spread to {len(victims)} more ports, which are victims: {shown}")
-        )
+        evidence.append(Evidence(summary=f"Its effects spread to {shown}: victims, not causes"))
     certain = suspect.cabled or topology.is_host(origin[0])
     culprits = [port_culprit(port, contrast, topology, "origin" if certain else "suspect") for port in fault.ports]
     if peer:

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.rates import counter_increases, reported
+from tailwatch_pipelines.fabric.rates import (
+    ERROR_COUNTERS,
+    LONGEST_GAP_SECONDS,
+    PAUSED_BITS_PER_FRAME,
+    USUAL_SPEED_GBPS,
+    counter_increases,
+    reported,
+)
 from tailwatch_pipelines.fabric.topology import Port
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import PORT_KEY, REAL, TEXT
 
-ERROR_COUNTERS = ("crc_errors", "symbol_errors", "fec_uncorrected", "rx_errors")
 COUNTERS = (
     "tx_bytes", "rx_bytes", "pause_rx_us", "pause_tx_us", "pause_rx_frames", "pause_tx_frames", "xmit_wait",
     "pfc_watchdog", "ecn_marked", "cnp_rx", "drops", "retransmits", "link_flaps", *ERROR_COUNTERS,
@@ -20,10 +26,6 @@ GAUGES = ("queue_bytes", "queue_peak_bytes", "link_up", "speed_gbps", "rx_power_
 PORT_COLUMNS = ("time", *PORT_KEY, *COUNTERS, *GAUGES)
 # Several priorities can be paused at once, so their times do not add up.
 CONCURRENT = ("pause_rx_us", "pause_tx_us", "queue_bytes", "queue_peak_bytes")
-# A frame asks for at most 65,535 quanta of 512 bits. Most pauses are called off early; take an eighth.
-PAUSED_BITS_PER_FRAME = 65_535 * 512 / 8
-USUAL_SPEED_GBPS = 200.0
-PACKET_BYTES = 4096
 
 
 class Shift(NamedTuple):
@@ -68,7 +70,7 @@ class PortShift:
 
 def port_samples(ports: pl.DataFrame) -> pl.DataFrame:
     """Each sample's counter increases beside its gauges. A reset's increase is only a bound, so it is left out."""
-    samples = counter_increases(ports, COUNTERS, keep=GAUGES)
+    samples = counter_increases(ports, COUNTERS, keep=GAUGES, longest_gap=LONGEST_GAP_SECONDS)
     counters = [name for name in COUNTERS if name in samples.columns]
     return samples.with_columns(pl.when(~pl.col("reset")).then(name) for name in counters)
 

@@ -48,7 +48,10 @@ def diagnose_slowdown(episode: Episode, scene: Scene) -> Diagnosis:
         findings[-1].share = 1 - sum(finding.share for finding in findings[:-1])
     elif not possible and (moving := moving_straggler(episode.job, profile)):
         findings.append(moving)
-    evidence = [*_pace_evidence(episode, job, profile), *idling.idle_evidence(idle, job.before, job.during)]
+    evidence = [
+        *_pace_evidence(episode, job, profile),
+        *idling.idle_evidence(episode.job, idle, job.before, job.during),
+    ]
     if change and findings:
         evidence += change.evidence
     elif change:

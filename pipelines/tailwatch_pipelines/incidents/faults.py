@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from tailwatch_pipelines.fabric.rates import ERROR_COUNTERS, PACKET_BYTES
 from tailwatch_pipelines.fabric.topology import Port, Topology
-from tailwatch_pipelines.incidents.contrast import ERROR_COUNTERS, PACKET_BYTES, Contrast, PortShift
+from tailwatch_pipelines.incidents.contrast import Contrast, PortShift
 from tailwatch_pipelines.incidents.results import Cause
 from tailwatch_pipelines.incidents.spread import Spread
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds

@@ -145,5 +145,5 @@ def _symptoms(episode: Episode, job: JobRows, states: pl.DataFrame, before: Span
         )
     else:
         summary += "; it still holds its hosts, and their NICs send nothing"
-    idle = idling.inactivity(job.gpus, before, episode.job)
-    return Evidence(summary=summary, series=[idling.series_of(idle.values, idle.name, "gpu", "share")] if idle else [])
+    idle = idling.inactivity(job.gpus, before)
+    return Evidence(summary=summary, series=[idle.series(episode.job)] if idle else [])

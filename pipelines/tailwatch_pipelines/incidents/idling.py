@@ -31,6 +31,9 @@ class Idleness:
     values: pl.DataFrame
     resolution_seconds: float
 
+    def series(self, job: str) -> Series:
+        return series_of(self.values, f"{job}: {self.name}", "gpu", "share")
+
     def mean(self, span: Span) -> float | None:
         value = self.values.filter(span.holds())["value"].mean()
         return value if isinstance(value, float) else None
@@ -49,21 +52,21 @@ def series_of(values: pl.DataFrame, name: str, kind: str, unit: str) -> Series:
     )
 
 
-def waiting_share(rows: pl.DataFrame, ranks: int, spacing_seconds: float, job: str) -> Idleness:
+def waiting_share(rows: pl.DataFrame, ranks: int, spacing_seconds: float) -> Idleness:
     seconds = BUCKET_SECONDS * max(round(spacing_seconds / BUCKET_SECONDS), 1)
     share = pl.col("duration_us").sum() / 1e6 / seconds / max(ranks, 1)
     values = rows.group_by(bucket_of(seconds)).agg(value=share).sort("time")
-    return Idleness(f"{job}: share of time in collectives", values, seconds)
+    return Idleness("time in collectives", values, seconds)
 
 
-def breakdown_share(steps: pl.DataFrame, spacing_seconds: float, job: str) -> Idleness | None:
+def breakdown_share(steps: pl.DataFrame, spacing_seconds: float) -> Idleness | None:
     timed = steps.drop_nulls("compute_us").filter(pl.col("duration_us") > 0)
     share = 1 - pl.col("compute_us").sum() / pl.col("duration_us").sum()
     values = timed.group_by(bucket_of()).agg(value=share).sort("time")
-    return Idleness(f"{job}: share of a step without compute", values, spacing_seconds) if timed.height else None
+    return Idleness("time in a step without compute", values, spacing_seconds) if timed.height else None
 
 
-def inactivity(gpus: pl.DataFrame, before: Span, job: str) -> Idleness | None:
+def inactivity(gpus: pl.DataFrame, before: Span) -> Idleness | None:
     """From SM or tensor activity, against its level before. An exporter repeats its last reading between its own
     samples; repeats are dropped, so the resolution is the exporter's and not the scraper's."""
     for column, label in ACTIVITY.items():
@@ -78,11 +81,11 @@ def inactivity(gpus: pl.DataFrame, before: Span, job: str) -> Idleness | None:
         period = rows.select(pl.col("time").diff().over("host", "gpu").dt.total_milliseconds().median()).item()
         seconds = max(round((gaps if repeats else period or 0) / 1e3), BUCKET_SECONDS)
         values = (fresh if repeats else rows).group_by(bucket_of()).agg(value=1 - pl.col(column).mean() / usual)
-        return Idleness(f"{job}: {label} lost", values.sort("time"), seconds)
+        return Idleness(f"{label} lost", values.sort("time"), seconds)
     return None
 
 
-def idle_evidence(sources: list[Idleness], before: Span, during: Span) -> list[Evidence]:
+def idle_evidence(job: str, sources: list[Idleness], before: Span, during: Span) -> list[Evidence]:
     """One sentence that puts the sources side by side, and says so if they disagree."""
     measured = [
         (one, was, now)
@@ -93,15 +96,14 @@ def idle_evidence(sources: list[Idleness], before: Span, during: Span) -> list[E
     if not measured:
         return []
     parts = [
-        f"{one.name.rpartition(': ')[2]} went from {max(was, 0):.0%} to {now:.0%} (resolution {one.resolution_seconds:.0f} s)"
+        f"{one.name} went from {max(was, 0):.0%} to {now:.0%} (resolution {one.resolution_seconds:.0f} s)"
         for one, was, now in measured
     ]
     gains = [now - was for _, was, now in measured]
-    job = measured[0][0].name.rpartition(": ")[0]
     summary = f"GPU idle time of {job}: " + "; ".join(parts)
     if max(gains) > 0.05 and min(gains) < AGREEMENT * max(gains):
-        summary += ". These disagree: waiting may overlap with compute, or one source may lag"
-    return [Evidence(summary=summary, series=[series_of(one.values, one.name, "gpu", "share") for one in sources])]
+        summary += ". These disagree: ranks may wait outside collectives, or compute during them"
+    return [Evidence(summary=summary, series=[one.series(job) for one in sources])]
 
 
 def signal_of(fault: Fault, contrast: Contrast) -> pl.DataFrame:

@@ -94,12 +94,12 @@ class JobRows:
 
     def idleness(self, profile: ranks.Profile) -> list[idling.Idleness]:
         """Each source that is there. The last is the most direct."""
-        job, spacing = self._episode.job, self._episode.spacing_seconds
+        spacing = self._episode.spacing_seconds
         reporting = round(self.collectives["worker"].n_unique() * profile.coverage)
         sources = [
-            idling.waiting_share(self.collectives, reporting, spacing, job) if self.collectives.height else None,
-            idling.breakdown_share(self.timings, spacing, job),
-            idling.inactivity(self.gpus, self._wide_spans[0], job),
+            idling.waiting_share(self.collectives, reporting, spacing) if self.collectives.height else None,
+            idling.breakdown_share(self.timings, spacing),
+            idling.inactivity(self.gpus, self._wide_spans[0]),
         ]
         return [source for source in sources if source]
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from statistics import median, median_high
 
+from tailwatch_pipelines.fabric.rates import ERROR_COUNTERS, PACKET_BYTES
 from tailwatch_pipelines.fabric.topology import Port, Topology, Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import blame
 from tailwatch_pipelines.incidents.cases import Finding
-from tailwatch_pipelines.incidents.contrast import ERROR_COUNTERS, PACKET_BYTES, Contrast, PortShift
+from tailwatch_pipelines.incidents.contrast import Contrast, PortShift
 from tailwatch_pipelines.incidents.faults import Fault
 from tailwatch_pipelines.incidents.results import Cause
 from tailwatch_pipelines.incidents.scene import Scene

@@ -103,6 +103,8 @@ def _costs(cluster: Cluster) -> dict[str, tuple[float, float | None]]:
 
 def _share_within(part: Part, cluster: Cluster) -> float:
     """A faint slowdown may reach far beyond the fault. Only what lies within the incident is charged to it."""
+    if part in cluster.dating:
+        return 1.0
     last = part.case.episode.last_seen
     return max(min(last, cluster.end) - max(part.start, cluster.start), 0) / max(last - part.start, 1e-6)
 

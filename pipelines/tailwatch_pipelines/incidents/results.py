@@ -25,6 +25,12 @@ class Event(BaseModel):
     summary: str
     # Worth an alert by itself, as a dead link is and a burst of ECN marks is not.
     harmful: bool = False
+    # The reading that made it an event, or harmful, and what it was judged against. `summary` gives the unit.
+    value: float | None = None
+    usual: float | None = None
+    # The minutes whose data showed that it had begun, and that it was over.
+    first_minute: datetime | None = None
+    recovery_seen: datetime | None = None
 
 
 class Culprit(BaseModel):

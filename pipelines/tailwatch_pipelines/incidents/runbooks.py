@@ -110,7 +110,7 @@ _RUNBOOKS = (
             "With no culprit, a different rank is late each time: look at garbage collection and data loading.",
         ],
         drain="Drain the host at the job's next checkpoint. With no culprit, drain nothing.",
-        replace="Run `dcgmi diag -r 3`. Mend the cooling or replace the GPU if it fails. If it passes, and the slowness "
+        replace="Run `dcgmi diag -r 3`. If it fails, mend the cooling or replace the GPU. If the slowness "
         "follows the rank to another host, the job's work is split unevenly.",
         verify="A compute benchmark on the host matches its neighbours.",
     ),

@@ -1,5 +1,6 @@
 """The rows round an onset, read once for all the jobs that share it."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
@@ -7,7 +8,8 @@ from functools import cached_property, lru_cache
 import polars as pl
 
 from tailwatch_pipelines.executor import Executor
-from tailwatch_pipelines.fabric.cabling import cabling_at
+from tailwatch_pipelines.fabric.cabling import both_ends, cabling_at
+from tailwatch_pipelines.fabric.rates import LONGEST_GAP_SECONDS
 from tailwatch_pipelines.fabric.topology import Topology, Worker
 from tailwatch_pipelines.history import History, Span, Where, merge_spans
 from tailwatch_pipelines.incidents.contrast import PORT_COLUMNS, Contrast, port_samples
@@ -16,8 +18,7 @@ from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
 from tailwatch_pipelines.records import RecordName
 
 INSTANT, MINUTE = timedelta(microseconds=1), timedelta(minutes=1)
-# Counters may be polled once a minute, and a rate needs the sample before.
-SAMPLE_GAP = timedelta(seconds=70)
+SAMPLE_GAP = timedelta(seconds=LONGEST_GAP_SECONDS)
 GPU_COLUMNS = (
     "time", "host", "gpu", "job", "util", "sm_active", "tensor_active", "sm_clock_mhz", "power_w", "temp_c", "xid",
     "throttle_reasons",
@@ -41,12 +42,13 @@ class Scene:
         return pl.concat(self.history.read(record, span, columns=columns, where=where) for span in known)
 
     def topology(self, time: datetime) -> Topology:
-        times = self._links["time"]
-        latest = times.filter(times <= time).max()
-        first = times.min()
-        # Cabling changes only at a link's time, so any two moments between the same two links share it.
-        era = latest if isinstance(latest, datetime) else first - INSTANT if isinstance(first, datetime) else None
-        return self._topology_of(era)
+        """Any two moments between the same two recablings share one."""
+        times = self._recablings
+        index = bisect_right(times, time)
+        return self._topology_of(times[index - 1] if index else times[0] - INSTANT if times else None)
+
+    def recablings(self, span: Span) -> list[datetime]:
+        return [time for time in self._recablings if span.start <= time < span.end]
 
     def placements(self, job: str, time: datetime) -> pl.DataFrame:
         """The job's latest placement on each GPU or host that began by `time`. A known end beats an open one."""
@@ -84,6 +86,14 @@ class Scene:
     @cached_property
     def _links(self) -> pl.DataFrame:
         return self.history.read("links")
+
+    @cached_property
+    def _recablings(self) -> list[datetime]:
+        """When a port's link differs from its last one. Discovery that only repeats itself is no recabling."""
+        ends = both_ends(self._links.drop_nulls("time")).sort("time")
+        link = pl.struct(pl.exclude("time")).hash()
+        moved = ends.filter(link.ne_missing(link.shift().over("device", "port", "origin")))
+        return moved["time"].unique().sort().to_list()
 
     def _build_topology(self, era: datetime | None) -> Topology:
         hosts = self.history.names().filter(pl.col("record") != "ports")["device"]

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from tailwatch_pipelines.fabric.rates import PACKET_BYTES
 from tailwatch_pipelines.fabric.topology import Port, Topology
-from tailwatch_pipelines.incidents.contrast import PACKET_BYTES, Contrast, PortShift
+from tailwatch_pipelines.incidents.contrast import Contrast, PortShift
 from tailwatch_pipelines.incidents.results import Cause
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
 

@@ -31,10 +31,10 @@ Revision = tuple[Case | None, Case | None]
 class Casebook:
     """One turn's work on the cases. Nothing is stored until `save`, so a crash repeats all of it."""
 
-    def __init__(self, tick: Tick, moved: list[Span]) -> None:
+    def __init__(self, tick: Tick, scene: Scene, moved: list[Span]) -> None:
         """`moved` are the stretches whose cabling, placements or pace changed."""
         self._tick, self._limits = tick, tick.settings.incidents
-        self._scene = Scene(tick.history, tick.watermark, self._limits, tick.executor)
+        self._scene = scene
         self._expired = tick.store.expired_through()
         lead = timedelta(seconds=self._limits.change_lead_seconds)
         samples = [span for record in SAMPLE_RECORDS for span in tick.changed.get(record, [])]

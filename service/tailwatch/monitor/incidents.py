@@ -3,7 +3,7 @@
 import hashlib
 from datetime import timedelta
 
-from tailwatch.monitor import pace
+from tailwatch.monitor import events, pace
 from tailwatch.monitor.casebook import CASES, Casebook, Revision
 from tailwatch.monitor.pieces import INSTANT, overlap
 from tailwatch.monitor.tick import Tick
@@ -13,6 +13,7 @@ from tailwatch_pipelines.incidents.cases import Case
 from tailwatch_pipelines.incidents.episodes import moment
 from tailwatch_pipelines.incidents.reporting import Roster, name_clusters, report
 from tailwatch_pipelines.incidents.results import Incident
+from tailwatch_pipelines.incidents.scene import Scene
 
 INCIDENTS, ROSTERS = "incidents", "incident_rosters"
 CABLING = "incidents/cabling"
@@ -20,9 +21,11 @@ CABLING = "incidents/cabling"
 
 def update(tick: Tick) -> None:
     cabling, recabled = _recabled(tick)
+    scene = Scene(tick.history, tick.watermark, tick.settings.incidents, tick.executor)
+    events.update(tick, scene, recabled)
     replaced = pace.replaced_spans(tick)
     repaced = pace.summarise(tick, replaced)
-    casebook = Casebook(tick, [*recabled, *replaced, *repaced])
+    casebook = Casebook(tick, scene, [*recabled, *replaced, *repaced])
     for stretch in pace.follow(tick, repaced):
         casebook.note(stretch)
     revisions = casebook.revisions()

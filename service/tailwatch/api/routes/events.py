@@ -5,6 +5,7 @@ from typing import Literal
 from fastapi import APIRouter, HTTPException
 
 from tailwatch.api.dependencies import Page, PagingDep, Problem, ServiceDep, SpanDep
+from tailwatch.monitor.events import EVENTS
 from tailwatch_pipelines.incidents.results import Event
 
 router = APIRouter(tags=["events"])
@@ -33,13 +34,13 @@ def events(
         )
 
     items, following = service.store.results.page(
-        "events", Event, span, cursor=paging.cursor, limit=paging.limit, keep=keep
+        EVENTS, Event, span, cursor=paging.cursor, limit=paging.limit, keep=keep
     )
     return Page(items=items, next=following)
 
 
 @router.get("/api/v1/events/{id}", responses={404: {"model": Problem}})
 def event(id: str, service: ServiceDep) -> Event:
-    if found := service.store.results.get("events", Event, id):
+    if found := service.store.results.get(EVENTS, Event, id):
         return found
     raise HTTPException(404, "no such event")
