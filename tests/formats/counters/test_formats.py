@@ -184,6 +184,41 @@ def test_versions_guids_and_netdevs_become_settings():
     ]
 
 
+def test_ibdev2netdev():
+    assert rows(read(sample("ibdev2netdev"), device="n1"), "settings") == [
+        {"device": "n1", "key": "firmware", "value": "28.39.1002", "port": "mlx5_1"},
+        {"device": "n1", "key": "netdev", "value": "eth2", "port": "mlx5_0"},
+        {"device": "n1", "key": "netdev", "value": "eth3", "port": "mlx5_1"},
+    ]
+
+
+def test_a_sites_own_labels_do_not_rename_what_node_exporter_sends():
+    site = 'instance="n1:9100",switch="leaf2",source="prometheus-a"'
+    decoded = read(
+        f'node_network_up{{{site},device="eth0"}} 1\nnode_network_up{{{site},device="veth1f"}} 1\n'
+        f'node_os_info{{{site},name="Debian",pretty_name="Debian 13"}} 1\n'
+    )
+    assert rows(decoded) == [{"device": "n1", "port": "eth0", "link_up": 1}]
+    assert rows(decoded, "settings") == [{"device": "n1", "key": "os", "value": "Debian 13"}]
+
+
+@pytest.mark.parametrize(
+    "line", ["prometheus,%s node_ethtool_received_bytes_phy=5", "node_ethtool_received_bytes_phy,%s gauge=5"]
+)
+def test_series_that_telegraf_scraped(line):
+    assert rows(read(line % "host=n1,device=eth0")) == [{"device": "n1", "port": "eth0", "rx_bytes": 5}]
+
+
+def test_otlp_points_with_every_field_and_a_rejected_one_that_reads_alone():
+    attributes = [{"key": key, "value": {"stringValue": key * 200}} for key in ("note", "interface")]
+    point = {"attributes": attributes, "startTimeUnixNano": "1", "exemplars": [{"asInt": "1"}] * 2, "asDouble": 7}
+    points = [point | {"timeUnixNano": time} for time in ("1750000000000000000", str(2**64 - 1))]
+    decoded = read(json.dumps({"name": "drops", "gauge": {"dataPoints": points}}), device="leaf")
+    assert rows(decoded, times=True) == [{"time": TIME, "device": "leaf", "port": "interface" * 200, "drops": 7}]
+    with pytest.raises(InputError, match="its time"):
+        read(decoded.rejects[0].raw, "otlp")
+
+
 def test_a_setting_that_changes_back_is_seen_each_time():
     series = 'DCGM_FI_DEV_GPU_UTIL{gpu="0",Hostname="n1",DCGM_FI_DRIVER_VERSION="%s"} 1 %d\n'
     decoded = read("".join(series % (version, 1750000000 + at) for at, version in enumerate(["5", "5", "6", "6", "5"])))

@@ -87,4 +87,4 @@ def test_a_snappy_bomb_is_refused_before_it_is_unpacked():
 
 def test_too_many_names_are_refused():
     with pytest.raises(LimitError, match="different names"):
-        read("m " + ",".join(f"f{number}=1" for number in range(100_001)), "line-protocol")
+        read("m " + ",".join(f"f{number}=1" for number in range(200_001)), "line-protocol")

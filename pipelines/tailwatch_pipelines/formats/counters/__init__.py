@@ -3,6 +3,7 @@
 from tailwatch_pipelines.formats.base import Format
 from tailwatch_pipelines.formats.counters.ethtool import ETHTOOL
 from tailwatch_pipelines.formats.counters.gnmic import GNMIC_EVENT, GNMIC_JSON
+from tailwatch_pipelines.formats.counters.ibdev2netdev import IBDEV2NETDEV
 from tailwatch_pipelines.formats.counters.line_protocol import LINE_PROTOCOL
 from tailwatch_pipelines.formats.counters.otlp import OTLP, OTLP_JSON
 from tailwatch_pipelines.formats.counters.perfquery import PERFQUERY
@@ -26,4 +27,5 @@ FORMATS: tuple[Format, ...] = (
     UFM_CSV,
     PERFQUERY,
     ETHTOOL,
+    IBDEV2NETDEV,
 )

@@ -28,7 +28,8 @@ from tailwatch_pipelines.formats.counters.samples import Keys, Pairs, Reals
 from tailwatch_pipelines.formats.counters.units import RANGES
 from tailwatch_pipelines.records import REAL, RECORDS, RecordName
 
-_MAX_NAMES = 100_000
+# SONiC has the port in each name, so one large switch brings over 100,000.
+_MAX_NAMES = 200_000
 _ID_BITS = 19
 _RECENT_LABEL_SETS = 4_096
 

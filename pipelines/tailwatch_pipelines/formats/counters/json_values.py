@@ -24,7 +24,7 @@ from tailwatch_pipelines.formats.counters.samples import (
     labels_text,
     microseconds,
 )
-from tailwatch_pipelines.formats.counters.spans import Bytes, cut, positions
+from tailwatch_pipelines.formats.counters.spans import Bytes, cut, ends_of, positions
 from tailwatch_pipelines.formats.times import parse_time
 
 JSON_TAGS = Dialect(json_labels, together=True)
@@ -79,7 +79,7 @@ def read_objects(
 ) -> tuple[Samples, dict[int, str]]:
     """Samples whose `message` is the position in these lists, and the reason for each message that gave none."""
     data = b"".join(values)
-    ends = _ends(values)
+    ends = ends_of(values)
     raw = np.frombuffer(data, np.uint8)
     plain = _not_flat(data, raw, ends) if fast else np.ones(len(values), np.bool_)
     found, faults = SampleList(), {}
@@ -95,17 +95,13 @@ def read_objects(
         return found.finish(), faults
     if plain.any():
         tags, values = [tags[message] for message in flat.tolist()], [values[message] for message in flat.tolist()]
-        data, ends = b"".join(values), _ends(values)
+        data, ends = b"".join(values), ends_of(values)
     names, texts, owners = _members(data, ends)
-    tag_ends = _ends(tags)
+    tag_ends = ends_of(tags)
     (tag_texts,) = cut(b"".join(tags), np.concatenate(([0], tag_ends[:-1])), tag_ends)
     messages = flat.take(owners)
     samples = Samples(Keys.of(names), Keys.of(tag_texts).at(owners), times[messages], Values.of_text(texts), messages)
     return found.finish(samples), faults
-
-
-def _ends(pieces: Sequence[msgspec.Raw]) -> Integers:
-    return np.fromiter(map(len, pieces), np.int64, len(pieces)).cumsum()
 
 
 def _not_flat(data: bytes, raw: Bytes, ends: Integers) -> Flags:

@@ -3,7 +3,7 @@
 import csv
 import re
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 
 from tailwatch_pipelines.formats.counter_options import CounterOptions
@@ -49,8 +49,13 @@ class Meaning:
         """All that bears on where its values go. Names that agree in this share one reading of each label set."""
         rule = self.rule
         by_itself = self.record in (None, "settings") or self.name.startswith("infiniband_hca_")
-        own = self.name if by_itself else (rule.source, rule.metric.endswith("_dbm"), self.is_strict)
+        own = self.name if by_itself else (rule.source, self.is_from_exporter, self.is_strict, "_dbm" in rule.metric)
         return self.record, own, rule.part, rule.queued, self.port, self.queue
+
+    @property
+    def is_from_exporter(self) -> bool:
+        """These exporters' labels are known. Any `source`, `switch` or `name` among them is the site's own."""
+        return self.rule.source in ("node_exporter", "sonic-exporter") or "node_ethtool_" in self.name
 
     @property
     def is_strict(self) -> bool:
@@ -82,6 +87,8 @@ _PORT_ELEMENT = re.compile(
     r"(?::(\d+))?(?::(?=[a-z])|/)"
 )
 _MODULE = re.compile(r"(?:^|(?<=/))[\w.-]+:/?")
+# Telegraf wraps the series that it scrapes, in one of two ways.
+_RELAYED = re.compile(r"^prometheus(?:_remote_write)?/|/(?:counter|gauge|value)$")
 _TOKEN = re.compile(r"\{([^{}]*)\}|<n>|.")
 _WILDCARDS = {"*": ".*", "/": "[/_]", "<n>": "([0-9]{1,3})"}
 
@@ -90,17 +97,20 @@ def normalised(name: str) -> str:
     return name.lower().replace("-", "_").replace(".", "_")
 
 
-def _compiled(patterns: list[str]) -> re.Pattern[str]:
+@lru_cache(4_096)
+def _compiled(pattern: str) -> re.Pattern[str]:
     def part(token: re.Match[str]) -> str:
         if token[1] is not None:
             return f"(?:{'|'.join(_TOKEN.sub(part, choice) for choice in token[1].split(','))})"
         return _WILDCARDS.get(token[0]) or re.escape(token[0])
 
-    def expression(pattern: str) -> str:
-        start = "(?:.*[/_])?" if pattern.startswith("*/") else "(?:.*/)?"
-        return start + _TOKEN.sub(part, pattern.removeprefix("*/"))
+    # Only in a flat name may a prefix end in `_`: in a path, `green-dropped-pkts` is not `dropped-pkts`.
+    start = "(?:.*/|(?=[^/]*$).*_)?" if pattern.startswith("*/") else "(?:.*/)?"
+    return re.compile(start + _TOKEN.sub(part, pattern.removeprefix("*/")))
 
-    return re.compile("|".join(map(expression, patterns)))
+
+def _last_word(text: str) -> str:
+    return text.replace("/", "_").rpartition("_")[2]
 
 
 @cache
@@ -123,11 +133,6 @@ def table() -> list[tuple[list[str], Rule]]:
     return rules + [([f"{{,tailwatch_}}gpus/{metric}"], Rule(CONTRACT, metric)) for metric in GPU_METRICS]
 
 
-@cache
-def _built_in() -> list[tuple[re.Pattern[str], Rule]]:
-    return [(_compiled(patterns), rule) for patterns, rule in table()]
-
-
 class Names:
     """Finds the meaning of names. `together` says that the format sends a port's counters in one message."""
 
@@ -135,25 +140,37 @@ class Names:
         self._options, self._together = options, together
         own = [
             (
-                [normalised(pattern).strip("/").removesuffix("_total")],
+                normalised(pattern).strip("/").removesuffix("_total"),
                 Rule("config", name.metric, "is left out by counters.names", name.part, scale=name.scale),
             )
             for pattern, name in options.names.items()
         ]
-        self._rules = [(_compiled(patterns), rule) for patterns, rule in own] + _built_in()
+        self._rules = own + [(pattern, rule) for patterns, rule in table() for pattern in patterns]
+        # Most patterns end in a plain word, and need not be tried on a name that ends in another.
+        self._by_last_word: dict[str, list[int]] = {}
+        for position, (pattern, _) in enumerate(self._rules):
+            word = _last_word(pattern)
+            self._by_last_word.setdefault(word if word.isalnum() else "*", []).append(position)
+        self._portless = lru_cache(4_096)(self._look_up)
 
     def meaning(self, name: str) -> Meaning:
         if len(name) > MAX_NAME_LENGTH:
             return Meaning(f"{name[:60]}...", UNMAPPED)
         ports = _PORT_ELEMENT.findall(name)
-        port, queue = ports[-1] if ports else (None, None)
-        shown = _PORT_ELEMENT.sub("", name)
-        path = _searchable(shown)
-        for pattern, rule in self._rules:
-            if match := pattern.fullmatch(path):
+        meaning = self._portless(_PORT_ELEMENT.sub("", name))
+        if not ports or meaning.rule.metric == "skip":
+            return meaning
+        port, queue = ports[-1]
+        return replace(meaning, port=port, queue=meaning.queue or queue or None)
+
+    def _look_up(self, name: str) -> Meaning:
+        path = _searchable(name)
+        for position in sorted(self._by_last_word.get(_last_word(path), []) + self._by_last_word["*"]):
+            pattern, rule = self._rules[position]
+            if match := _compiled(pattern).fullmatch(path):
                 priority = next((str(int(group)) for group in match.groups() if group), None)
-                return self._applied(Meaning(shown, rule, port=port, queue=priority or queue or None))
-        return Meaning(shown, UNMAPPED)
+                return self._applied(Meaning(name, rule, queue=priority))
+        return Meaning(name, UNMAPPED)
 
     def _applied(self, meaning: Meaning) -> Meaning:
         rule = meaning.rule
@@ -164,13 +181,15 @@ class Names:
         unit = unit_named(rule.detail, self._options)
         if unit.needs:
             return Meaning(meaning.name, Rule(rule.source, "skip", f"is in {unit.note}: set counters.{unit.needs}"))
-        if rule.rank and self._together:
+        if rule.rank and self._together and not _RELAYED.search(meaning.name):
             rule = replace(rule, part=None)
         return replace(meaning, rule=rule, unit=unit)
 
 
 def _searchable(name: str) -> str:
-    path = normalised(_MODULE.sub("", name)).strip("/").removesuffix("_total")
+    name = _RELAYED.sub("", _MODULE.sub("", name)).strip("/")
+    # Hyphens mark a path's leaf, even where a processor has cut the path away.
+    path = normalised(f"/{name}" if "-" in name else name).removesuffix("_total")
     if path.startswith("node_ethtool_"):
         # node_exporter spells out the driver's `rx` and `tx`.
         words = path.removeprefix("node_ethtool_").split("_")

@@ -48,8 +48,10 @@ class Unplaced(ValueError):
     """The labels do not say what a value belongs to. The message completes a sentence about its name."""
 
 
-_HOST = ("source", "hostname", "host_name", "net_host_name", "switch", "node", "agent_host", "host", "target")
 _SCRAPED = ("exported_instance", "instance", "service_instance_id")
+_HOST = ("hostname", "host_name", "net_host_name", "node", "agent_host", "host", *_SCRAPED)
+_DEVICE = ("source", "switch", "target", *_HOST)
+_GUIDS = ("local_guid", "node_guid", "guid", "port_guid")
 _PORT = (
     "interface_name", "interface_interface_id", "port_port_id", "port", "local_port", "port_num", "port_number",
     "interface", "interface_id", "ifname", "if_name", "intfname", "port_name", "physif_list_id", "component_name",
@@ -63,6 +65,7 @@ _LANE = ("lane", "lane_number", "lane_lane_number", "channel_index", "unit")
 _JOB = ("hpc_job", "slurm_job_id", "slurmjobid", "job_id", "jobid")
 _GPU_FACTS = {"dcgm_fi_driver_version": "driver", "driver_version": "driver", "dcgm_fi_dev_vbios_version": "vbios"}
 _ADAPTER = re.compile(r"mlx\d_|hfi1_|qib|i40iw|irdma|bnxt_re|roce|ib[pos]|efa_|rdma|ionic_")
+_VIRTUAL = re.compile(r"veth|cali|lxc|docker|cni|flannel|cilium_|virbr|br-")
 _NUMBERED_QUEUE = re.compile(r"(?:uc|tc|q|queue|prio|priority)[-_ ]?(\d+)", re.IGNORECASE)
 _ADDRESS = re.compile(r"\[([^\]]+)\](?::\d+)?|([^:]+):\d+")
 _GUID = re.compile(r"(?:0x)?([0-9a-f]{1,16})", re.IGNORECASE)
@@ -119,18 +122,23 @@ def adapter_port(adapter: str, number: str) -> str:
 def _device_and_port(
     meaning: Meaning, labels: Labels, options: CounterOptions
 ) -> tuple[str | None, str | None, tuple[Fact, ...]]:
-    port = _first(labels, (), options.port_labels) or meaning.port or _first(labels, _PORT)
+    source, is_exporter = meaning.rule.source, meaning.is_from_exporter
+    port = (
+        _first(labels, (), options.port_labels) or meaning.port or _first(labels, ("port",) if is_exporter else _PORT)
+    )
     chosen = _first(labels, (), options.device_labels)
-    if not chosen and (guid := _guid(_first(labels, ("local_guid", "node_guid", "guid")))):
+    if not (chosen or is_exporter) and (guid := _guid(_first(labels, _GUIDS))):
         return _by_guid(meaning, labels, guid, port)
-    device, source = labels.get("device"), meaning.rule.source
+    device = labels.get("device")
     # Host exporters call the NIC `device`, and sonic-exporter the port.
     if device and source != CONTRACT and "device" not in options.device_labels:
         if port is None or source == "sonic-exporter":
             device, port = None, device
-        elif port.isdecimal() and (source == "node_exporter" or _ADAPTER.match(device)):
+        elif port.isdecimal() and (is_exporter or _ADAPTER.match(device)):
             port, device = adapter_port(device, port), None
-    device = _without_tcp_port(chosen) or device or _without_tcp_port(_first(labels, (*_HOST, *_SCRAPED)))
+    if is_exporter and port and _VIRTUAL.match(port):
+        raise Unplaced("of a container's interface says nothing about the fabric")
+    device = _without_tcp_port(chosen) or device or _without_tcp_port(_first(labels, _HOST if is_exporter else _DEVICE))
     netdev = labels.get("netdev")
     return device, port, (Fact(device, "netdev", netdev, port),) if netdev and port and netdev != port else ()
 

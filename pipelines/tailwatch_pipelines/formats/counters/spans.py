@@ -1,6 +1,7 @@
 """Cutting bytes into columns of text, with no Python object for each piece."""
 
 import re
+from collections.abc import Sequence, Sized
 from itertools import islice
 
 import numpy as np
@@ -36,7 +37,13 @@ def cut(data: bytes, *bounds: Integers, binary: bool = False) -> list[pl.Series]
         raise AssertionError("pieces overlap")
     kind = pa.large_binary() if binary else pa.large_string()
     pieces = pl.Series(pa.Array.from_buffers(kind, width * height, [None, pa.py_buffer(offsets), pa.py_buffer(data)]))
-    return [take(pieces, np.arange(column, width * height, width, dtype=np.uint32)) for column in range(0, width, 2)]
+    rows = pl.Series(np.arange(0, width * height, width, dtype=np.uint32))
+    return [pieces.slice(column)[rows] for column in range(0, width, 2)]
+
+
+def ends_of(pieces: Sequence[Sized]) -> Integers:
+    """Where each piece ends, once they are joined."""
+    return np.fromiter(map(len, pieces), np.int64, len(pieces)).cumsum()
 
 
 def take(column: pl.Series, rows: NDArray[np.integer]) -> pl.Series:

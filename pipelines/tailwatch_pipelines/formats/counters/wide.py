@@ -1,7 +1,7 @@
 """Merging single values into one row for each place and time."""
 
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,16 @@ from tailwatch_pipelines.formats.base import Decoded
 from tailwatch_pipelines.formats.counters.catalog import Catalog
 from tailwatch_pipelines.formats.counters.lookup import Flags, Integers, numbered_pairs
 from tailwatch_pipelines.formats.counters.places import PLACE_COLUMNS
-from tailwatch_pipelines.records import COUNTER, INTEGER, REAL, RECORDS, TIME, RecordName
+from tailwatch_pipelines.records import COUNTER, FLAG, INTEGER, REAL, RECORDS, TEXT, TIME, RecordName
 
-_ARROW_TYPES = {COUNTER: pa.uint64(), INTEGER: pa.int64(), REAL: pa.float64(), TIME: pa.timestamp("us", "UTC")}
-_SPARE_NULLS = 1 << 16
+_ARROW_TYPES = {
+    COUNTER: pa.uint64(),
+    INTEGER: pa.int64(),
+    REAL: pa.float64(),
+    FLAG: pa.bool_(),
+    TEXT: pa.large_string(),
+    TIME: pa.timestamp("us", "UTC"),
+}
 SHARED_TIME_WARNING = (
     "different values of one series share a time, and all are kept. Times may be cut to whole seconds "
     "(in Telegraf, set json_timestamp_units), or the label that tells the series apart is not a known one"
@@ -92,27 +98,34 @@ def _take_turns(cells: Cells, cell_ids: Integers, catalog: Catalog, decoded: Dec
 def _frame(
     record: RecordName, height: int, buffers: Mapping[str, tuple[Any, Any]], places: list[pl.Series]
 ) -> pl.DataFrame:
-    """Wrap validity bits and values as columns. One struct is a third the cost of a Series for each."""
-    kind, absent = _layout(record, tuple(buffers))
-    children = [
-        pa.Array.from_buffers(field.type, height, [None if valid is None else pa.py_buffer(valid), pa.py_buffer(bits)])
-        for field, (valid, bits) in zip(kind, buffers.values(), strict=True)
-    ]
+    """Wrap validity bits and values as columns. One struct is half the cost of a Series for each."""
+    kind, types = _layout(record)
+    nulls: dict[int, pa.Array] = {}
+
+    def column(name: str, arrow_type: pa.DataType) -> pa.Array:
+        if name not in buffers:
+            if arrow_type.id not in nulls:
+                nulls[arrow_type.id] = pa.nulls(height, arrow_type)
+            return nulls[arrow_type.id]
+        valid, bits = buffers[name]
+        return pa.Array.from_buffers(
+            arrow_type, height, [None if valid is None else pa.py_buffer(valid), pa.py_buffer(bits)]
+        )
+
+    children = [column(name, arrow_type) for name, arrow_type in types.items()]
     frame = pl.Series(pa.Array.from_buffers(kind, height, [None], children=children)).struct.unnest()
-    nulls = absent.slice(0, height) if height <= absent.height else absent.clear(height)
-    return frame.hstack([*places, *nulls])[list(RECORDS[record].schema)]
-
-
-@lru_cache(256)
-def _layout(record: RecordName, present: tuple[str, ...]) -> tuple[pa.StructType, pl.DataFrame]:
-    schema = RECORDS[record].schema
-    absent = [name for name in schema if name not in present and name not in PLACE_COLUMNS[record]]
-    return pa.struct([(name, _ARROW_TYPES[schema[name]]) for name in present]), _spare_nulls(record)[absent]
+    named = dict(zip(PLACE_COLUMNS[record], places, strict=True))
+    for position, name in enumerate(RECORDS[record].schema):
+        if name in named:
+            frame.insert_column(position, named[name])
+    return frame
 
 
 @cache
-def _spare_nulls(record: RecordName) -> pl.DataFrame:
-    return RECORDS[record].empty().clear(_SPARE_NULLS)
+def _layout(record: RecordName) -> tuple[pa.StructType, dict[str, pa.DataType]]:
+    schema = RECORDS[record].schema
+    types = {name: _ARROW_TYPES[dtype] for name, dtype in schema.items() if name not in PLACE_COLUMNS[record]}
+    return pa.struct(types), types
 
 
 def warn(decoded: Decoded, warning: str) -> None:

@@ -15,6 +15,7 @@ from tailwatch_pipelines.formats.counters.json_values import JSON_LABELS
 from tailwatch_pipelines.formats.counters.lookup import Hashes, Integers, hashes_of, mixed
 from tailwatch_pipelines.formats.counters.samples import Keys, Pairs, Samples, Values, epochs_us, labels_text
 from tailwatch_pipelines.formats.counters.spans import cut
+from tailwatch_pipelines.formats.counters.wire import Wire
 from tailwatch_pipelines.formats.counters.write_request import OUTLINES, Series1
 
 NAME_LABEL = b"__name__"
@@ -24,7 +25,6 @@ _FIELD_1, _FIELD_2, _SYMBOL, _SERIES_2, _VALUE, _TIME = 0x0A, 0x12, 0x22, 0x2A, 
 _METADATA = 0x2A
 # Each step costs the same for one series as for many, so long series are left to protobuf.
 _MAX_LABELS, _MAX_SAMPLES = 128, 2_048
-_SLACK_BYTES = 32
 
 
 class Unusual(Exception):
@@ -36,45 +36,29 @@ def _require(sound: Any) -> None:
         raise Unusual
 
 
-class _Wire:
-    def __init__(self, data: bytes) -> None:
-        self.size, self.data = len(data), data + bytes(_SLACK_BYTES)
-        self.raw = np.frombuffer(self.data, np.uint8)
-        # The eight bytes at any position.
-        self.words: Hashes = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
-
-    def field(self, tags_at: Integers) -> tuple[Integers, Integers]:
-        """The start and end of the length-delimited fields whose tags are here."""
-        starts = tags_at + 2
-        lengths = self.raw.take(tags_at + 1).astype(np.int64)
-        if lengths.max(initial=0) >= 128:
-            long = (lengths >= 128).nonzero()[0]
-            second = self.raw.take(starts[long]).astype(np.int64)
-            _require(second.max() < 128)
-            lengths[long] += (second - 1) << 7
-            starts[long] += 1
-        return starts, starts + lengths
-
-    def repeated(self, items: Sequence[bytes], tag: int, at: int) -> tuple[Integers, Integers]:
-        """The bounds of a repeated field's items, which must stand together from `at` on."""
-        lengths = np.fromiter(map(len, items), np.int64, len(items))
-        sizes = lengths + 2 + (lengths >= 1 << 7) + (lengths >= 1 << 14) + (lengths >= 1 << 21)
-        ends = sizes.cumsum() + at
-        _require(len(ends) and ends[-1] <= self.size and (self.raw.take(ends - sizes) == tag).all())
-        # Another field in between, or a padded length, would have put some item elsewhere.
-        low = self.raw.take(ends - sizes + 1)
-        _require(((low & 127 == lengths & 127) & (self.raw.take(ends - lengths - 1) < 128)).all())
-        return ends - lengths, ends
+def _repeated(wire: Wire, items: Sequence[bytes], tag: int, at: int) -> tuple[Integers, Integers]:
+    """The bounds of a repeated field's items, which must stand together from `at` on."""
+    lengths = np.fromiter(map(len, items), np.int64, len(items))
+    sizes = lengths + 2
+    for bits in range(7, int(lengths.max(initial=0)).bit_length(), 7):
+        sizes += lengths >= 1 << bits
+    ends = sizes.cumsum() + at
+    tags_at = ends - sizes
+    # Another field in between, or a padded length, would have put some item elsewhere.
+    _require(len(ends) and ends[-1] <= wire.size and (wire.raw.take(tags_at) == tag).all())
+    starts, stated_ends = wire.field(tags_at)
+    _require((stated_ends == ends).all())
+    return starts, ends
 
 
 def read_columns(data: bytes, version: int) -> tuple[Samples, Dialect]:
-    outline, wire = OUTLINES[version].FromString(data), _Wire(data)
+    outline, wire = OUTLINES[version].FromString(data), Wire(data)
     if version == 1:
-        starts, ends = wire.repeated(outline.timeseries, _FIELD_1, 0)
+        starts, ends = _repeated(wire, outline.timeseries, _FIELD_1, 0)
         names, labels, after_labels = _labels_1(wire, starts, ends)
     else:
-        symbols = wire.repeated(outline.symbols, _SYMBOL, 0)
-        starts, ends = wire.repeated(outline.timeseries, _SERIES_2, int(symbols[1][-1]))
+        symbols = _repeated(wire, outline.symbols, _SYMBOL, 0)
+        starts, ends = _repeated(wire, outline.timeseries, _SERIES_2, int(symbols[1][-1]))
         names, labels, after_labels = _labels_2(wire, symbols, starts, ends)
     series, values, times_ms, after_samples = _samples(wire, after_labels, ends)
     _skip_rest(wire, after_samples, ends, version)
@@ -95,7 +79,7 @@ def _read_wire_labels(text: str) -> Pairs:
 _WIRE_LABELS = Dialect(_read_wire_labels, together=False)
 
 
-def _labels_1(wire: _Wire, starts: Integers, ends: Integers) -> tuple[Keys, Keys, Integers]:
+def _labels_1(wire: Wire, starts: Integers, ends: Integers) -> tuple[Keys, Keys, Integers]:
     at, name_at = starts.copy(), np.full(len(starts), -1)
     going, here, limits, unnamed = np.arange(len(starts)), starts, ends, True
     for _ in range(_MAX_LABELS):
@@ -108,7 +92,7 @@ def _labels_1(wire: _Wire, starts: Integers, ends: Integers) -> tuple[Keys, Keys
         _require((after <= limits).all())
         if unnamed:
             is_name = (wire.words[inside + 2] == _NAME_WORD) & (wire.raw.take(inside + 1) == len(NAME_LABEL))
-            name_at[going[is_name]] = here[is_name]
+            name_at[going] = np.where(is_name, here, name_at.take(going))
             unnamed = name_at.min() < 0
         here = after
     _require(not len(going) and not unnamed)
@@ -116,7 +100,7 @@ def _labels_1(wire: _Wire, starts: Integers, ends: Integers) -> tuple[Keys, Keys
     name_starts, stated_ends = wire.field(inside + 2 + len(NAME_LABEL))
     _require((stated_ends == name_ends).all() and (wire.raw.take(inside) == _FIELD_1).all())
     _require((wire.raw.take(inside + 2 + len(NAME_LABEL)) == _FIELD_2).all())
-    before, names, rest = cut(wire.data, starts, name_at, name_starts, name_ends, name_ends, at, binary=True)
+    names, rest = cut(wire.data, name_starts, name_ends, name_ends, at, binary=True)
 
     def fetch(rows: Integers) -> list[str]:
         bounds = zip(*(bound[rows].tolist() for bound in (starts, name_at, name_ends, at)), strict=True)
@@ -125,11 +109,12 @@ def _labels_1(wire: _Wire, starts: Integers, ends: Integers) -> tuple[Keys, Keys
     hashes = hashes_of(rest)
     # Labels are sorted, so only those in capitals come before the name.
     if (name_at > starts).any():
+        (before,) = cut(wire.data, starts, name_at, binary=True)
         hashes = np.where(name_at > starts, mixed(hashes_of(before), hashes), hashes)
     return _text_keys(wire, names, name_starts, name_ends), Keys(hashes, fetch), at
 
 
-def _text_keys(wire: _Wire, texts: pl.Series, starts: Integers, ends: Integers) -> Keys:
+def _text_keys(wire: Wire, texts: pl.Series, starts: Integers, ends: Integers) -> Keys:
     def fetch(rows: Integers) -> list[str]:
         bounds = zip(starts[rows].tolist(), ends[rows].tolist(), strict=True)
         return [wire.data[start:end].decode(errors="replace") for start, end in bounds]
@@ -138,7 +123,7 @@ def _text_keys(wire: _Wire, texts: pl.Series, starts: Integers, ends: Integers) 
 
 
 def _labels_2(
-    wire: _Wire, symbol_bounds: tuple[Integers, Integers], starts: Integers, ends: Integers
+    wire: Wire, symbol_bounds: tuple[Integers, Integers], starts: Integers, ends: Integers
 ) -> tuple[Keys, Keys, Integers]:
     symbols = _text_keys(wire, cut(wire.data, *symbol_bounds, binary=True)[0], *symbol_bounds)
     inside, after = wire.field(starts)
@@ -164,7 +149,7 @@ def _labels_2(
     return symbols.at(values.take(named)), Keys(np.add.reduceat(pairs, pair_starts), fetch), after
 
 
-def _packed_varints(wire: _Wire, starts: Integers, ends: Integers) -> tuple[Integers, Integers]:
+def _packed_varints(wire: Wire, starts: Integers, ends: Integers) -> tuple[Integers, Integers]:
     """The numbers in all these spans, of up to three bytes each, and how many there are up to each span's end."""
     lengths = ends - starts
     totals = lengths.cumsum()
@@ -179,7 +164,7 @@ def _packed_varints(wire: _Wire, starts: Integers, ends: Integers) -> tuple[Inte
     return numbers, lasts.searchsorted(totals)
 
 
-def _samples(wire: _Wire, at: Integers, ends: Integers) -> tuple[Integers, Hashes, Integers, Integers]:
+def _samples(wire: Wire, at: Integers, ends: Integers) -> tuple[Integers, Hashes, Integers, Integers]:
     """Each sample's series, value bits and time, and where each series' samples end."""
     at, going = at.copy(), np.arange(len(at))
     rounds: list[tuple[Integers, Integers]] = []
@@ -209,7 +194,7 @@ def _six_byte_varints(words: Integers) -> Integers:
     return (pairs & 0x3FFF) | (pairs >> 2 & 0x3FFF << 14) | (pairs >> 4 & 0x3FFF << 28)
 
 
-def _skip_rest(wire: _Wire, at: Integers, ends: Integers, version: int) -> None:
+def _skip_rest(wire: Wire, at: Integers, ends: Integers, version: int) -> None:
     """After the samples, version 2 has the series' metadata. Exemplars and histograms are unusual."""
     if (rest := (at < ends).nonzero()[0]).size:
         _require(version == 2 and (wire.raw.take(at[rest]) == _METADATA).all())
