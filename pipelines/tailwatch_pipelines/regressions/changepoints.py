@@ -1,7 +1,8 @@
 """Lasting shifts in the level of a series. Multiplying the series by any number changes nothing.
 
 The series is fitted with flat stretches, under a loss that barely grows for outliers and a price for each step.
-Steps that are small beside the level, or beside the scatter around them, are then taken out again.
+Steps that are small beside the level, or beside the scatter around them, are then taken out again, and so are
+brief excursions from an otherwise calm level.
 """
 
 import math
@@ -13,19 +14,27 @@ import numpy as np
 from tailwatch_pipelines.regressions.sides import Floats
 
 # The default smallest shift, as a share of the level.
-MIN_EFFECT = 0.01
+MIN_EFFECT = 0.007
 # A step costs this much times the logarithm of the series' length, as in the Bayesian information criterion.
-STEP_PRICE = 1.5
-# A step must be this many standard deviations of the steadier stretch beside it.
+STEP_PRICE = 1.1
+# A step must be this many standard deviations of the steadier stretch beside it, and a slight one many more.
 MIN_SEPARATION = 1.0
+SLIGHT_EFFECT, SLIGHT_SEPARATION = 0.03, 5.0
 # Shorter stretches are spikes.
-MIN_ROWS = 4
+MIN_ROWS = 3
+# An excursion that is back within this many rows, or a twentieth of a short series, did not last. Between other
+# steps, nearer than CALM_ROWS, it is part of a disturbance and is kept.
+EXCURSION_ROWS, CALM_ROWS = 30, 80
 # Scatter is measured between rows this far apart, so that it includes the wander of correlated values.
 NOISE_LAG = 10
+# Within this many times the scatter, the loss is that of least squares.
+NOISE_WIDTH = 2.0
+JUMPY_SHARE = 0.85
 CANDIDATE_LEVELS = 128
 # Median absolute deviation to standard deviation, for normal noise.
 MAD_TO_SD = 1.4826
-SCALE_FLOOR = 0.5
+# In the fit, a miss of this share of the smallest shift is always as good as noise.
+SCALE_FLOOR = 0.7
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,8 @@ def find_steps(values: Floats, min_effect: float = MIN_EFFECT) -> list[Step]:
     series = values[rows] / size
     edges = _without_weak_steps(series, _fit(series, min_effect), min_effect)
     levels = [float(np.median(values[rows[start:end]])) for start, end in pairwise(edges)]
-    return [Step(int(rows[edge]), *pair) for edge, pair in zip(edges[1:-1], pairwise(levels), strict=True)]
+    steps = [Step(int(rows[edge]), *pair) for edge, pair in zip(edges[1:-1], pairwise(levels), strict=True)]
+    return _without_excursions(steps, min(EXCURSION_ROWS, len(rows) // 20))
 
 
 def _scatter(series: Floats, lag: int) -> float:
@@ -57,8 +67,10 @@ def _fit(series: Floats, min_effect: float) -> list[int]:
     """The edges of the cheapest fit, found exactly over a grid of levels by dynamic programming."""
     near = _scatter(series, 1)
     far = max(near, _scatter(series, max(1, min(NOISE_LAG, len(series) // 10))))
+    # A series that keeps jumping between two modes has no scatter by the median of its differences.
+    jumps = float(np.quantile(np.abs(np.diff(series)), JUMPY_SHARE))
     floor = SCALE_FLOOR * min_effect * float(np.median(np.abs(series))) or 1e-3 * float(np.ptp(series))
-    scale = max(2 * far, floor)
+    scale = max(NOISE_WIDTH * far, jumps, floor)
     # Correlated rows repeat their evidence, by (1 + r) / (1 - r) for a correlation r between neighbours.
     repeats = max(1.0, 2 * far**2 / max(near, floor / 2) ** 2 - 1)
     price = STEP_PRICE * math.log(len(series)) * repeats
@@ -82,7 +94,9 @@ def _strength(before: Floats, after: Floats, min_effect: float) -> float:
     """Below 1 for a step that does not count."""
     old, new = float(np.median(before)), float(np.median(after))
     spread = MAD_TO_SD * float(min(np.median(np.abs(before - old)), np.median(np.abs(after - new))))
-    needed = max(min_effect * min(abs(old), abs(new)), MIN_SEPARATION * spread, 1e-12)
+    level = min(abs(old), abs(new))
+    slight = min(SLIGHT_SEPARATION * spread, SLIGHT_EFFECT * level)
+    needed = max(min_effect * level, MIN_SEPARATION * spread, slight, 1e-12)
     strength = abs(new - old) / needed
     # A spike is joined to the neighbour that is nearer to it.
     return strength if min(len(before), len(after)) >= MIN_ROWS else -1 / (1 + strength)
@@ -99,3 +113,14 @@ def _without_weak_steps(series: Floats, edges: list[int], min_effect: float) -> 
             if 0 < at < len(edges) - 1:
                 strengths[at] = strength(at)
     return edges
+
+
+def _without_excursions(steps: list[Step], longest: int) -> list[Step]:
+    breaks = [at for at in range(1, len(steps)) if steps[at].index - steps[at - 1].index > CALM_ROWS]
+    kept = []
+    for start, end in pairwise([0, *breaks, len(steps)] if steps else []):
+        first, last = steps[start], steps[end - 1]
+        height = max(abs(step.after - first.before) for step in steps[start:end])
+        if last.index - first.index >= longest or abs(last.after - first.before) >= height / 4:
+            kept += steps[start:end]
+    return kept

@@ -39,19 +39,29 @@ class Test:
         return float(stdtr(self.degrees, -direction * self.t))
 
 
-def _test(before: Mean, after: Mean, least_variance: float) -> Test:
+def _level_test(before: Mean, after: Mean) -> Test:
     """Welch's test, except that the shorter side is taken to be no steadier than the longer one."""
     longer = max(before, after, key=lambda side: side.count)
-    per_sample = max(longer.variance * longer.count, least_variance)
-    variance = max(before.variance + after.variance, per_sample * (1 / before.count + 1 / after.count), 1e-12)
-    fewest = min(before.blocks, after.blocks) - 1
+    like_longer = longer.variance * longer.count * (1 / before.count + 1 / after.count)
+    variance = max(before.variance + after.variance, like_longer, 1e-12)
     welch = variance**2 / max(before.variance**2 / (before.blocks - 1) + after.variance**2 / (after.blocks - 1), 1e-30)
-    degrees = int(min(max(welch, fewest), before.blocks + after.blocks - 2))
-    return Test((after.value - before.value) / math.sqrt(variance), degrees)
+    degrees = int(min(welch, before.blocks + after.blocks - 2))
+    return Test((after.value - before.value) / math.sqrt(variance), max(degrees, 1))
 
 
-def _variance_if_independent(counts: Floats, scores: Floats) -> float:
-    return float(np.average((scores - np.average(scores, weights=counts)) ** 2, weights=counts))
+def _share_test(before: Mean, after: Mean, old: float) -> Test:
+    """Two shares of slow samples, `old` being the earlier one. Events that come in bursts count as that many fewer.
+
+    The usual statistic overstates a few events on a short side, and the arcsine one a side with none, so the
+    smaller of the two is taken.
+    """
+    new = min(max(old + after.value - before.value, 0.0), 1.0)
+    pooled = (old * before.count + new * after.count) / (before.count + after.count)
+    bursts = [side.variance * side.count / (p * (1 - p)) for side, p in ((before, old), (after, new)) if 0 < p < 1]
+    scale = math.sqrt(max([1.0, *bursts]) * (1 / before.count + 1 / after.count))
+    usual = (new - old) / math.sqrt(max(pooled * (1 - pooled), 1e-12))
+    arcsine = 2 * (math.asin(math.sqrt(new)) - math.asin(math.sqrt(old)))
+    return Test(min(usual, arcsine, key=abs) / scale, before.blocks + after.blocks - 2)
 
 
 @dataclass(frozen=True)
@@ -91,18 +101,22 @@ class Contrast:
 
     @cached_property
     def tests(self) -> dict[Score, Test]:
-        return {name: joint_test([self], name) for name in SPEAKS_FOR}
+        return joint_tests([self])
 
 
-def joint_test(contrasts: Sequence[Contrast], score: Score) -> Test:
-    """Test one score over several groups at once. They share blocks, so what they have in common counts once."""
-    centres = [np.average(one.scores[score][0], weights=one.before.counts) for one in contrasts]
-    means, counts, scores = [], [], []
-    for index, sides in enumerate(([one.before for one in contrasts], [one.after for one in contrasts])):
-        counts.append(np.concatenate([side.counts for side in sides]))
-        scores.append(np.concatenate([one.scores[score][index] - c for one, c in zip(contrasts, centres, strict=True)]))
-        blocks = sides[0].blocks if len(sides) == 1 else blocks_of(np.concatenate([side.slots for side in sides]))
-        means.append(block_mean(blocks, counts[-1], scores[-1]))
-    # A side without one rare event has no spread between its blocks, and is not therefore certain.
-    least = 0.0 if score == "middle" else _variance_if_independent(np.concatenate(counts), np.concatenate(scores))
-    return _test(means[0], means[1], least)
+def joint_tests(contrasts: Sequence[Contrast]) -> dict[Score, Test]:
+    """Test each score over several groups at once. They share blocks, so what they have in common counts once."""
+    sides = [one.before for one in contrasts], [one.after for one in contrasts]
+    counts = [np.concatenate([side.counts for side in groups]) for groups in sides]
+    blocks = [g[0].blocks if len(g) == 1 else blocks_of(np.concatenate([side.slots for side in g])) for g in sides]
+    tests = {}
+    for name in SPEAKS_FOR:
+        centres = [one.scores[name][0] @ one.before.counts / one.before.count for one in contrasts]
+        scores = [
+            np.concatenate([one.scores[name][index] - centre for one, centre in zip(contrasts, centres, strict=True)])
+            for index in (0, 1)
+        ]
+        before, after = map(block_mean, blocks, counts, scores)
+        level = float(np.average(centres, weights=[one.before.count for one in contrasts]))
+        tests[name] = _level_test(before, after) if name == "middle" else _share_test(before, after, min(level, 1.0))
+    return tests

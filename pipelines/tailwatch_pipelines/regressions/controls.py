@@ -14,6 +14,7 @@ from tailwatch_pipelines.regressions.sides import Estimate
 # The busiest this many stand for all, which bounds the work for each changed group.
 MAX_CONTROLS = 8
 # A fleet-wide shift hits jobs unevenly. These are the margins left for that, as multiples of the controls' own shift.
+# Controls of the same shape that disagree with each other widen it as unlike ones do.
 UNEVEN_IF_ALIKE = 0.5
 UNEVEN_IF_UNLIKE = 2.0
 # To accuse, the 95% interval is widened by this much, to about 99.5%: a fleet-wide shift gives every group a try.
@@ -25,8 +26,8 @@ class Adjustment:
     jobs: list[str]
     alike: bool
     shifts: dict[Percentile, Estimate]
-    # How far the controls that moved most did move.
-    largest: dict[Percentile, float]
+    # How far a group may differ from the controls merely because a fleet-wide shift is uneven.
+    margins: dict[Percentile, float]
     adjusted: dict[Percentile, Estimate]
 
     def leaves(self, percentile: Percentile, direction: int, min_effect: float) -> bool:
@@ -34,11 +35,7 @@ class Adjustment:
         if percentile not in self.adjusted:
             return True
         own = self.adjusted[percentile] if direction > 0 else -self.adjusted[percentile]
-        if self.alike:
-            uneven = UNEVEN_IF_ALIKE * abs(self.shifts[percentile].value)
-        else:
-            uneven = UNEVEN_IF_UNLIKE * self.largest[percentile]
-        return own.value >= min_effect and own.value > math.hypot(ACCUSING_WIDTH * own.below, uneven)
+        return own.value >= min_effect and own.value > math.hypot(ACCUSING_WIDTH * own.below, self.margins[percentile])
 
     def result(self) -> Control:
         return Control(
@@ -79,7 +76,7 @@ def _same_hours(control: Contrast, changed: Contrast) -> Contrast:
 
 
 def _adjustment(own: Contrast, controls: Sequence[tuple[str, Contrast]], *, alike: bool) -> Adjustment:
-    shifts, largest = {}, {}
+    shifts, margins = {}, {}
     for name in own.ratios:
         if found := [contrast.ratios[name] for _, contrast in controls if name in contrast.ratios]:
             values = [ratio.value for ratio in found]
@@ -88,7 +85,14 @@ def _adjustment(own: Contrast, controls: Sequence[tuple[str, Contrast]], *, alik
                 for errors in ([ratio.below for ratio in found], [ratio.above for ratio in found])
             )
             shifts[name] = Estimate(float(np.median(values)), below, above)
-            # Only what is beyond a control's own noise counts as a move.
-            largest[name] = float(np.quantile([max(ratio.low, -ratio.high, 0.0) for ratio in found], 0.85))
+            margins[name] = _margin(found, alike=alike)
     adjusted = {name: own.ratios[name].minus(shift) for name, shift in shifts.items()}
-    return Adjustment(sorted({job for job, _ in controls}), alike, shifts, largest, adjusted)
+    return Adjustment(sorted({job for job, _ in controls}), alike, shifts, margins, adjusted)
+
+
+def _margin(ratios: Sequence[Estimate], *, alike: bool) -> float:
+    if alike:
+        low, middle, high = np.quantile([ratio.value for ratio in ratios], [0.15, 0.5, 0.85])
+        return float(max(UNEVEN_IF_ALIKE * abs(middle), UNEVEN_IF_UNLIKE * (high - low)))
+    # Only what is beyond a control's own noise counts as a move.
+    return UNEVEN_IF_UNLIKE * float(np.quantile([max(ratio.low, -ratio.high, 0.0) for ratio in ratios], 0.85))

@@ -40,7 +40,7 @@ def overall(
         return "regression", []
     if not groups:
         return "inconclusive", ["No operation, size and group size has data on both sides."]
-    if any(_looks_slower(group, thresholds) for group in undecided):
+    if any(_is_clearly_slower(group, thresholds) for group in undecided):
         return "inconclusive", ["Some groups look slower, but the data does not prove that the change did it."]
     share = _time_spent(undecided) / _time_spent(groups)
     if share > 1 - thresholds.min_share_to_pass + 1e-9:
@@ -54,7 +54,16 @@ def _time_spent(groups: Sequence[Group]) -> float:
     return sum(group.n_after * group.after_us["p50"] for group in groups)
 
 
-def _looks_slower(group: Group, thresholds: RegressionThresholds) -> bool:
+def looks_slower(group: Group, thresholds: RegressionThresholds) -> bool:
+    """By the plain 95% interval: not enough to accuse, and too much to call it no change."""
+    ratios = group.control.adjusted_ratios if group.control and group.control.alike else {}
+    return any(
+        low > 1 and (ratios.get(name) or group.ratio(name) or 1) >= thresholds.min_effect(name)
+        for name, (low, _) in _own_intervals(group).items()
+    )
+
+
+def _is_clearly_slower(group: Group, thresholds: RegressionThresholds) -> bool:
     both = _own_intervals(group), _own_intervals(group, unlike_too=True)
     return any(low > thresholds.min_effect(name) for intervals in both for name, (low, _) in intervals.items())
 

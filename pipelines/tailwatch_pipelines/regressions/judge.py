@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import stdtrit
 
-from tailwatch_pipelines.regressions.contrast import SPEAKS_FOR, Contrast, joint_test
+from tailwatch_pipelines.regressions.contrast import SPEAKS_FOR, Contrast, Test, joint_tests
 from tailwatch_pipelines.regressions.controls import Adjustment, adjust, as_ratio
-from tailwatch_pipelines.regressions.envelope import is_inside, overall
+from tailwatch_pipelines.regressions.envelope import is_inside, looks_slower, overall
 from tailwatch_pipelines.regressions.matching import Matched, Pair
 from tailwatch_pipelines.regressions.results import Group, Outcome, Percentile
 from tailwatch_pipelines.regressions.sides import Side
@@ -63,7 +63,8 @@ def _judge_groups(
     }
     # Half of the rate goes to the groups one by one, and half to the tests of all together.
     strict = rate / 2 / len(SPEAKS_FOR) / max(len(tested), 1)
-    levels = {way: _level(list(tested.values()), way, strict) for way in (SLOWER, FASTER)}
+    joint = list(joint_tests(list(tested.values())).values()) if tested else []
+    levels = {way: _level(list(tested.values()), joint, way, strict) for way in (SLOWER, FASTER)}
     return [
         _judge_group(pair, adjust(pair, controls, thresholds.min_samples), levels, strict, thresholds)
         if index in tested
@@ -72,17 +73,15 @@ def _judge_groups(
     ]
 
 
-def _level(contrasts: Sequence[Contrast], direction: int, strict: float) -> float:
+def _level(contrasts: Sequence[Contrast], joint: Sequence[Test], direction: int, strict: float) -> float:
     """The p-value at or below which a group has moved. Nothing has, unless some test passes the strict level."""
     if not contrasts:
         return 0.0
-    each = np.sort([test.p_value(direction) for one in contrasts for test in one.tests.values()])
-    if each[0] > strict and all(
-        joint_test(contrasts, score).p_value(direction) > strict * len(contrasts) for score in SPEAKS_FOR
-    ):
+    p_values = np.sort([[one.tests[score].p_value(direction) for one in contrasts] for score in SPEAKS_FOR], axis=1)
+    if p_values.min() > strict and all(test.p_value(direction) > strict * len(contrasts) for test in joint):
         return 0.0
-    found = each[each <= FALSE_DISCOVERY_RATE * np.arange(1, len(each) + 1) / len(each)]
-    return float(found.max(initial=strict))
+    allowed = FALSE_DISCOVERY_RATE * np.arange(1, len(contrasts) + 1) / len(contrasts)
+    return float(p_values[p_values <= allowed].max(initial=strict))
 
 
 def _moved(contrast: Contrast, direction: int, level: float, thresholds: RegressionThresholds) -> list[Percentile]:
@@ -115,7 +114,7 @@ def _judge_group(
     intervals = {f"{name}_interval": (as_ratio(r.low), as_ratio(r.high)) for name, r in contrast.ratios.items()}
     measures = {"detectable": _detectable(contrast, strict, thresholds), "control": control and control.result()}
     group = _described(pair).model_copy(update=intervals | measures)
-    inside = is_inside(group, thresholds)
+    inside = is_inside(group, thresholds) and not looks_slower(group, thresholds)
     if slower:
         return group.model_copy(update={"verdict": "regression", "moved": slower})
     if faster and (inside or ("p50" in faster and all(ratio.value <= 0 for ratio in contrast.ratios.values()))):

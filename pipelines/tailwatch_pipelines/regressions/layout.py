@@ -25,7 +25,8 @@ def title(verdict: Verdict) -> str:
     change = verdict.change
     scope = change and (change.scope if len(change.scope) <= 60 else f"{change.scope[:57]}...")
     what = f"{change.title} on {scope}" if change else "unannounced shift"
-    return f"{outcome}: {what} at {verdict.time:%Y-%m-%d %H:%M:%S} UTC ({verdict.id}{'' if verdict.final else ', still open'})"
+    state = "" if verdict.final else ", still open"
+    return f"{outcome}: {what} at {verdict.time:%Y-%m-%d %H:%M:%S} UTC ({verdict.id}{state})"
 
 
 def remarks(verdict: Verdict) -> list[str]:
@@ -52,7 +53,7 @@ def differences_table(verdict: Verdict) -> Table:
 
 
 def _cells(group: Group) -> dict[str, str]:
-    job = f"{group.job_before} > {group.job}" if group.job_before else group.job or ""
+    job = f"{group.job} (was {group.job_before})" if group.job_before else group.job or ""
     rates = group.busbw_before_gbs, group.busbw_after_gbs
     adjusted = group.control.adjusted_ratios.get("p50") if group.control else None
     return {
@@ -65,7 +66,7 @@ def _cells(group: Group) -> dict[str, str]:
         "after": _duration(group.after_us.get("p50")),
         **{name: _ratio(group, name) for name in PERCENTILES},
         "p50 vs untouched": f"{adjusted:.2f}" if adjusted else "",
-        "busbw GB/s": "" if None in rates else "{:.2f} > {:.2f}".format(*rates),
+        "busbw GB/s": "" if None in rates else "{:.2f} to {:.2f}".format(*rates),
         "samples": f"{group.n_before:,}/{group.n_after:,}",
         "can see": f"{group.detectable['p50'] - 1:+.0%}" if "p50" in group.detectable else "",
         "verdict": group.verdict,
@@ -74,7 +75,7 @@ def _cells(group: Group) -> dict[str, str]:
 
 def _ratio(group: Group, percentile: Percentile) -> str:
     ratio, interval = group.ratio(percentile), group.interval(percentile)
-    return "" if ratio is None else f"{ratio:.2f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
+    return "" if ratio is None else f"{ratio:.2f}" + (" ({:.2f}-{:.2f})".format(*interval) if interval else "")
 
 
 def _duration(us: float | None) -> str:

@@ -165,8 +165,8 @@ def _judge_curve(
     spreads = [float(max(np.ptp(size.before), np.ptp(size.after))) for size in sizes]
     if min(size.runs for size in sizes) < ENOUGH_RUNS and (erratic := _bands(spreads, noise, 2)).any():
         doubt = "Runs of the same side disagree over a band of sizes, so the fabric was not quiet."
-        # The other side's few runs may have been hit as well. Only sizes that the noise spares can still be told.
-        spared = ~erratic & (np.array(spreads) < noise)
+        # The other side may have been hit too. With two runs a side, a long band that the noise spares still counts.
+        spared = ~erratic & (np.array(spreads) < noise) & all(size.runs > 1 for size in sizes)
         slower, faster = (_bands((flags & spared).astype(float).tolist(), 0.5, 4) for flags in (slower, faster))
     verdicts = np.select(
         [slower, faster, np.abs(shifts) >= noise], ["regression", "improvement", "inconclusive"], "no_change"

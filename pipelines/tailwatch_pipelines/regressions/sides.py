@@ -1,7 +1,7 @@
 """One side of a comparison: log durations in slots of time, with errors that allow for correlated neighbours."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -55,8 +55,8 @@ class Estimate:
 
 def blocks_of(slots: Integers) -> Integers:
     """Number each row's block. Blocks are runs of equally many slots; empty slots do not count."""
-    distinct, position = np.unique(slots, return_inverse=True)
-    return (position * min(MAX_BLOCKS, len(distinct)) // len(distinct)).astype(np.int64)
+    distinct = np.unique(slots)
+    return (np.searchsorted(distinct, slots) * min(MAX_BLOCKS, len(distinct)) // len(distinct)).astype(np.int64)
 
 
 def block_mean(blocks: Integers, counts: Floats, scores: Floats) -> Mean:
@@ -83,6 +83,7 @@ class Side:
     logs: Floats
     counts: Floats
     half_width: float
+    _estimates: dict[float, Estimate] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def count(self) -> int:
@@ -98,7 +99,8 @@ class Side:
 
     @cached_property
     def _curve(self) -> tuple[Floats, Floats]:
-        values, position = np.unique(self.logs, return_inverse=True)
+        values = np.unique(self.logs)
+        position = np.searchsorted(values, self.logs)
         shares = np.concatenate([[0.0], np.cumsum(np.bincount(position, self.counts)) / self.count])
         edges = np.stack([values - self.half_width, values + self.half_width], axis=1).ravel()
         return np.repeat(shares, 2)[1:-1], edges
@@ -118,6 +120,11 @@ class Side:
         return Side(self.slots[kept], self.logs[kept], self.counts[kept], self.half_width)
 
     def estimate(self, share: float) -> Estimate:
+        if share not in self._estimates:
+            self._estimates[share] = self._estimate(share)
+        return self._estimates[share]
+
+    def _estimate(self, share: float) -> Estimate:
         """Woodruff's interval: bound the share of samples above the quantile, and read the bounds off the curve."""
         value, tail = self.quantile(share), 1 - share
         independent = share * tail / self.count

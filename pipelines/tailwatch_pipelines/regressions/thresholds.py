@@ -12,10 +12,10 @@ class Envelope(Options):
     p50: float = Field(default=1.10, gt=1)
     """A pass needs the median's ratio shown to be below this. A few minutes of a busy job can show 10%."""
 
-    p95: float = Field(default=1.5, gt=1)
+    p95: float = Field(default=1.4, gt=1)
     """The same for p95. It is wider because tails are noisier."""
 
-    p99: float = Field(default=2.0, gt=1)
+    p99: float = Field(default=1.5, gt=1)
     """The same for p99, where a side has enough samples to bound it. A healthy p99 wanders by a quarter."""
 
     def limit(self, percentile: Percentile) -> float:

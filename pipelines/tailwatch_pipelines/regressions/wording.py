@@ -99,8 +99,10 @@ def _summary(outcome: Outcome, groups: Sequence[Group], bands: Sequence[Band], r
         return reasons[0] if reasons else "There is no data to compare."
     if outcome == "no_change":
         seen = sorted(group.detectable["p50"] for group in changed if group.detectable)
+        shifted = any(group.role == "control" and group.verdict == "regression" for group in groups)
         return (
-            f"No slowdown in {len(changed)} {'group' if len(changed) == 1 else 'groups'}. "
+            f"No slowdown in {len(changed)} {'group' if len(changed) == 1 else 'groups'}"
+            f"{' beyond that of untouched hosts' if shifted else ''}. "
             f"In the typical one, a median {seen[len(seen) // 2] - 1:.0%} slower would have shown."
         )
     moved = [band for band in bands if band.verdict == outcome]

@@ -1,5 +1,6 @@
 """A verdict on any two periods, versions or sets of hosts."""
 
+from datetime import timedelta
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -9,11 +10,14 @@ from tailwatch.monitor.regression_evidence import Evidence
 from tailwatch.monitor.regression_requests import Choice, compare_stored
 from tailwatch.spans import span_between
 from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.regressions.results import Verdict
 
 router = APIRouter(tags=["regressions"])
 
-Time = Annotated[str | None, Query(description="ISO 8601, or epoch s, ms, us or ns.")]
+Time = Annotated[
+    str | None, Query(description="ISO 8601, or epoch s, ms, us or ns. A period stops just before its end.")
+]
 Names = Annotated[str | None, Query(description="Names or globs, separated by spaces.")]
 Versions = Annotated[
     list[str] | None, Query(max_length=8, description="Such as `nccl=2.21.5`. Give several for a combination.")
@@ -41,6 +45,9 @@ def compare(
 
 def _choice(side: str, start: str | None, end: str | None, hosts: str | None, versions: list[str] | None) -> Choice:
     try:
-        return Choice(span_between(start, end), hosts or None, tuple(filter(None, versions or ())))
+        span = span_between(start, end)
     except InputError as error:
         raise InputError(f"{side}: {error}") from None
+    # The end is left out, so that one period can end where the other begins.
+    period = Span(span.start, span.end - timedelta(microseconds=1)) if end else span
+    return Choice(period, hosts or None, tuple(filter(None, versions or ())))

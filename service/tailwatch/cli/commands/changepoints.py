@@ -14,7 +14,7 @@ def changepoints(
     file: Annotated[str, typer.Argument(help="A `time,value` table; `-` is standard input.", show_default=False)],
     min_effect: Annotated[
         float | None,
-        typer.Option(min=0, max=100, help="The smallest shift, as a share of the level.", show_default="0.01"),
+        typer.Option(min=0, max=100, help="The smallest shift, as a share of the level.", show_default="0.007"),
     ] = None,
     as_json: flags.Json = False,
     config: flags.Config = None,

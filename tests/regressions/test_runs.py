@@ -1,0 +1,110 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from tailwatch.cli.main import app
+from tailwatch_pipelines.regressions.compare import compare
+from tests.regressions.traffic import MIB, SIZES, run, together
+from tests.support.shared import SHARED, needs_shared
+
+BAND = dict.fromkeys([MIB, 2 * MIB, 4 * MIB], 2.0)
+
+
+def slower(verdict):
+    return [group.bytes for group in verdict.groups if group.verdict == "regression"]
+
+
+def runs(prefix, count, ratios=None, **versions):
+    return together(*(run(f"{prefix}{number}", ratios, **versions) for number in range(count)))
+
+
+def test_one_run_a_side_shows_a_band_and_is_marked_unreplicated():
+    verdict = compare(run("a"), run("b", BAND))
+    assert (verdict.verdict, verdict.replicated, slower(verdict)) == ("regression", False, list(BAND))
+    assert [(band.min_bytes, band.max_bytes) for band in verdict.bands] == [(MIB, 4 * MIB)]
+    assert any("Repeat" in note for note in verdict.notes)
+    assert all(group.p99_ratio is None and group.p50_interval is None for group in verdict.groups)
+
+
+def test_faster_sizes_do_not_make_up_for_slower_ones():
+    assert compare(run("a"), run("b", dict.fromkeys(SIZES, 0.5) | BAND)).verdict == "regression"
+    assert compare(run("a", BAND), run("b")).verdict == "improvement"
+
+
+@pytest.mark.parametrize(
+    ("out_of_place", "in_place", "expected"),
+    [
+        ({}, {}, "no_change"),
+        (BAND, {}, "no_change"),
+        (dict.fromkeys(SIZES, 1.08), None, "no_change"),
+        ({MIB: 1.4}, None, "inconclusive"),
+        (dict.fromkeys(BAND, 1.2), None, "inconclusive"),
+        ({MIB: 3.0}, None, "regression"),
+        (dict.fromkeys(SIZES, 1.22), None, "regression"),
+    ],
+)
+def test_single_runs_are_held_to_the_noise_of_unchanged_ones(out_of_place, in_place, expected):
+    assert compare(run("a"), run("b", out_of_place, in_place=in_place)).verdict == expected
+
+
+def test_a_lone_slow_size_proves_nothing_in_a_spiky_run():
+    spikes = dict.fromkeys(SIZES[:8:2], 3.0)
+    assert compare(run("a"), run("b", spikes | {MIB: 3.0}, in_place={MIB: 3.0})).verdict == "inconclusive"
+
+
+def test_one_noisy_run_among_the_repeats_accuses_nobody():
+    noisy = together(run("b0", BAND), run("b1"))
+    assert compare(run("a"), noisy).verdict == "inconclusive"
+    assert compare(noisy, run("a")).verdict == "inconclusive"
+    assert compare(runs("a", 5), together(runs("c", 4), run("b0", BAND))).verdict == "no_change"
+
+
+def test_repeats_show_what_one_run_cannot():
+    slightly = dict.fromkeys(BAND, 1.1)
+    verdict = compare(runs("a", 5), runs("b", 5, slightly))
+    assert (verdict.verdict, verdict.replicated, slower(verdict)) == ("regression", True, list(BAND))
+    assert all(g.p50_interval[0] > 1 for g in verdict.groups if g.bytes in BAND)
+    assert compare(run("a"), run("b", slightly)).verdict == "no_change"
+
+
+def test_sizes_rounded_differently_are_matched_and_others_are_not():
+    rounded = [size - size // 1024 for size in SIZES]
+    assert [group.bytes for group in compare(run("a"), run("b", sizes=rounded)).groups] == rounded
+    assert compare(run("a"), run("b", sizes=[size * 3 for size in SIZES])).verdict == "inconclusive"
+
+
+def test_a_slowdown_that_needs_a_new_image_and_an_old_nccl_names_both():
+    before = together(run("a", image="old", nccl="2.22.3"), run("b", image="old", nccl="2.23.4"))
+    after = together(
+        run("c", dict.fromkeys(SIZES[-4:], 18), image="new", nccl="2.22.3"), run("d", image="new", nccl="2.23.4")
+    )
+    verdict = compare(before, after)
+    assert (verdict.verdict, verdict.combination) == ("regression", {"image": "new", "nccl": "2.22.3"})
+    assert "image new with nccl 2.22.3" in verdict.summary
+    assert {group.stratum for group in verdict.groups if group.verdict == "regression"} == {"nccl=2.22.3"}
+
+
+@needs_shared
+def test_real_logs_show_the_band_that_an_nccl_upgrade_slowed():
+    logs = [SHARED / f"files/nccl-tests/a100-slingshot/sysa_r8_all_reduce_cfg4_nccl{v}.log" for v in ("2.18", "2.21")]
+    result = CliRunner().invoke(app, ["compare", *map(str, logs)])
+    assert result.exit_code == 1
+    assert "AllReduce 256 KiB to 4 MiB on 8 ranks" in result.stdout
+    rows = [line.split() for line in result.stdout.splitlines() if line.rstrip().endswith(" regression")]
+    assert [" ".join(row[1:3]) for row in rows] == ["256 KiB", "512 KiB", "1 MiB", "2 MiB", "4 MiB"]
+
+
+@needs_shared
+def test_every_labelled_pair_of_real_runs_gets_its_verdict(tmp_path):
+    for number, pair in enumerate(json.loads((SHARED / "files/pairs.json").read_text())):
+        folders = [tmp_path / str(number) / side for side in ("before", "after")]
+        for folder in folders:
+            folder.mkdir(parents=True)
+            for file in pair[folder.name]:
+                (folder / file.split("/")[-1]).write_bytes((SHARED / "files" / file).read_bytes())
+        verdict = json.loads(CliRunner().invoke(app, ["compare", *map(str, folders), "--json"]).stdout)
+        accused = {group["bytes"] for group in verdict["groups"] if group["verdict"] == "regression"}
+        assert verdict["verdict"] in pair["allowed"], pair["name"]
+        assert accused >= set(pair.get("slower_bytes", ())), pair["name"]
+        assert accused.isdisjoint(pair.get("not_slower_bytes", ())), pair["name"]
