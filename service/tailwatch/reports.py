@@ -18,6 +18,8 @@ from tailwatch_pipelines.reports.windows import INSTANT, clipped
 
 # A recent stretch is shortened to about this many rows of a record, so that a large cluster's report is as quick.
 MOST_RECENT_ROWS = 1_000_000
+# The counters and GPU samples of a moment are stamped up to this much later than its collectives.
+LAGGING = timedelta(seconds=30)
 _SOURCES = {"record": TEXT, "device": TEXT, "last_time": TIME, "last_arrival": TIME}
 
 
@@ -57,8 +59,8 @@ def period_or_recent(service: Service, span: Span) -> Span:
         return span
     records: tuple[RecordName, ...] = ("collectives", "timings", "gpus", "ports")
     recent = (_recent(service, record, service.settings.reports.recent_seconds) for record in records)
-    start = next((own.start for own in recent if own), span.start)
-    return Span(start, (service.store.watermark() or _present(service)) + INSTANT)
+    latest = next(filter(None, recent), None)
+    return latest.widened(timedelta(), LAGGING) if latest else span
 
 
 def _present(service: Service) -> datetime:

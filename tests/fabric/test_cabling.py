@@ -44,3 +44,9 @@ def test_a_link_vanishes_from_a_full_listing_but_not_from_a_single_report():
     again = [seen("leaf", str(n), f"n{n}", "a", time=10) for n in range(3)]
     assert set(vanished(frame("links", first + again), at(20))["device"]) == {"leaf", "n3"}
     assert vanished(frame("links", first + again[:1]), at(20)).is_empty()
+
+
+def test_what_the_hosts_see_later_does_not_make_a_leafs_uplink_vanish():
+    leaf = [seen("leaf", str(n), f"n{n}", "a", time=0) for n in range(4)] + [seen("leaf", "9", "spine", "1", time=0)]
+    hosts = [seen(f"n{n}", "a", "leaf", str(n), time=10) for n in range(4)]
+    assert vanished(frame("links", leaf + hosts), at(20)).is_empty()

@@ -1,5 +1,6 @@
 import random
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 
@@ -50,8 +51,11 @@ def test_percentiles_jitter_and_bus_bandwidth():
     )
     assert report(criteria, collectives=job([1000] * 200)).verdict == "pass"
     assert figures(criteria, collectives=job([1000] * 196 + [3000] * 4)) == {
-        "max_p50_us": ("pass", 1000), "max_p99_us": ("fail", 3000), "max_jitter": ("fail", 3), "min_busbw_gbs": ("pass", 100),
-    }  # fmt: skip
+        "max_p50_us": ("pass", 1000),
+        "max_p99_us": ("fail", 3000),
+        "max_jitter": ("fail", 3),
+        "min_busbw_gbs": ("pass", 100),
+    }
     assert figures(criteria, collectives=job([2000] * 200))["min_busbw_gbs"] == ("fail", 50)
 
 
@@ -77,7 +81,8 @@ def test_no_data_too_little_or_a_benchmarks_means_do_not_pass_a_tail(rows):
         "[budgets]\nmax_drops_per_hour = 0",
         '[isolation]\njob = "a"\nmax_slowdown = 1.1',
         '[failures]\ndevice = "a"\nmax_slowdown = 1.1',
-        '[failures]\ndevice = "a"\nfailed = 2026-03-01T00:00:00Z\nmax_slowdown = 1.1\nmax_recover_seconds = 1\nmin_rebalanced = 1',
+        '[failures]\ndevice = "a"\nfailed = 2026-03-01T00:00:00Z\n'
+        + "max_slowdown = 1.1\nmax_recover_seconds = 1\nmin_rebalanced = 1",
         "[sweep]",
     ],
 )
@@ -287,3 +292,8 @@ def test_the_report_records_versions_placement_and_sizes_as_text():
 def test_bad_criteria_say_what_is_wrong(text, message):
     with pytest.raises(InputError, match=f"limits.toml.*{message}"):
         parse_criteria(text, "limits.toml")
+
+
+def test_the_manuals_example_is_valid_and_shows_every_section():
+    example = (Path(__file__).parents[2] / "docs/reports.md").read_text().split("```toml")[1].split("```")[0]
+    assert all(section for _, section in parse_criteria(example, "the manual"))

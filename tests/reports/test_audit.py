@@ -151,6 +151,31 @@ def test_one_switchs_lldp_with_mac_addresses_for_ports_contradicts_nothing():
     assert found(fabric() + seen(lldp)) == set()
 
 
+def test_leaves_whose_own_lldp_was_not_collected_do_not_lack_uplinks():
+    assert found(seen([row for row in fabric() if not row["a_device"].startswith("leaf-1")])) == set()
+
+
+def test_border_leaves_have_a_design_of_their_own():
+    border = [link(f"border{n}", f"swp{p}", f"spine-{p}", f"swp6{n}") for n in range(2) for p in range(2)]
+    border += [link("gpu-9", nic, f"border{n}", "swp9") for n, nic in enumerate(NICS[:2])]
+    assert found(fabric(units=3, nics=NICS[:2], speed_gbps=None) + border) == set()
+
+
+def test_a_spine_with_fewer_uplinks_in_three_tiers():
+    links = [link(f"n{p}{x}{h}", "mlx5_0", f"leaf{p}{x}", f"swp{h}") for p in range(3) for x in "ab" for h in range(2)]
+    links += [
+        link(f"leaf{p}{x}", f"swp5{s}", f"spine{p}{s}", f"swp{ord(x)}")
+        for p in range(3)
+        for x in "ab"
+        for s in range(2)
+    ]
+    links += [
+        link(f"spine{p}{s}", f"swp{c}", f"core{s}{c}", f"swp{p}") for p in range(3) for s in range(2) for c in range(2)
+    ]
+    assert found(links) == set()
+    assert found(without(links, ("spine10", "swp1"))) == {("cabling", "spine10", None)}
+
+
 def test_a_port_with_two_cables_at_once_but_not_one_after_the_other():
     second = link("gpu-0-0", "mlx5_0", "leaf-0-0", "swp9", speed_gbps=400.0)
     assert found([*fabric(), second]) == {("cabling", "gpu-0-0", "mlx5_0")}

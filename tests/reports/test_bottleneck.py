@@ -59,6 +59,13 @@ def test_the_network_never_matters_on_one_node():
     assert job.shares.local_communication == pytest.approx(0.6, rel=0.01)
 
 
+def test_a_collective_cut_by_a_reading_step_does_not_hide_a_single_node():
+    rows = [
+        row | {"time": row["time"] + row["rank"] * 1.5} for row in ranks(0.1, hosts=("n1", "n1")) if row["seq"] < 60
+    ]
+    assert judged(collectives=rows).nodes == 1
+
+
 def test_one_hosts_logs_do_not_make_a_single_node_job():
     job = judged(collectives=ranks(0.6, hosts=("n1", "n1"), nranks=16))
     assert (job.nodes, job.network_matters, job.bound) == (None, None, "communication")

@@ -43,10 +43,13 @@ def vanished(links: pl.DataFrame, time: datetime) -> pl.DataFrame:
     """Links that discovery saw once but no longer lists, as PAIR from both ends. `cabling_at` keeps them, because a
     dead link is still where its cable is.
 
-    A later discovery is a full list of a device's links when it repeats more than half of them.
+    A later discovery is a full list of a device's links when it repeats more than half of them, and comes from that
+    device (the `a` end) or from a sweep of the whole subnet (which gives GUIDs).
     """
-    ends = both_ends(links.filter(SEEN, pl.col("time") <= time)).group_by(PAIR).agg(pl.col("time").max())
-    current = pl.col("time") == pl.col("time").max().over("device")
+    seen = links.filter(SEEN, pl.col("time") <= time).with_columns(reporter="a_device")
+    own = (pl.col("device") == pl.col("reporter")) | pl.col("guid").is_not_null()
+    ends = both_ends(seen).group_by(PAIR).agg(pl.col("time").max(), reported=pl.col("time").filter(own).max())
+    current = (pl.col("time") >= pl.col("reported").max().over("device")).fill_null(True)
     listed = ends.with_columns(current=current).with_columns(
         full=2 * pl.col("current").sum().over("device") > pl.col("port").n_unique().over("device")
     )

@@ -13,7 +13,9 @@ _SWITCH_PORT = re.compile(r"(?:swp|ethernet-?|et-?|xe-|ge-|\w*gig\w*e\w*|hu|ib(?
 _MANAGEMENT_PORT = re.compile(r"eth0|em0|fxp0|me0|(?:mgmt|management|ma)\d.*")
 _SWITCH_NAME = re.compile(r"leaf|spine|switch|(?<![a-z])(?:sw|tor|core|agg)(?![a-z])")
 _HOST_NAME = re.compile(r"node|host|server|srv|gpu|dgx|hgx|compute|worker|stor")
-_SERVICE_HOST = re.compile(r"ufm|mgmt|manage|stor|login|admin|bastion|(?<![a-z])(?:head|nfs|nas|oss|mds)(?![a-z])")
+_SERVICE_HOST = re.compile(
+    r"ufm|mgmt|manage|login|admin|bastion|(?<![a-z])(?:stor(?:age|e)?|head|nfs|nas|oss|mds)(?![a-z])"
+)
 # No server has more fabric ports than this, and hardly a switch has so few.
 MOST_NICS = 32
 
@@ -112,7 +114,7 @@ def find_compute_hosts(ends: Ends, hosts: Collection[str], gpu_hosts: Collection
     usual_nics = Counter(len(ends[host]) for host in named for _ in ends[host]).most_common(1)[0][0]
     full = [host for host in named if 2 * len(ends[host]) > usual_nics]
     families = Counter(family(host) for host in full)
-    usual_family, members = families.most_common(1)[0]
-    if usual_nics == 1 and 2 * members > len(full):
-        return with_gpus | {host for host in named if family(host) == usual_family or len(ends[host]) > 1}
+    if usual_nics == 1 and 2 * max(families.values()) > len(full):
+        # Where every host has one NIC, only their names tell the few others from the many.
+        return with_gpus | {host for host in named if 4 * families[family(host)] >= len(full) or len(ends[host]) > 1}
     return with_gpus | set(full) | {host for host in named if families[family(host)] > 1}

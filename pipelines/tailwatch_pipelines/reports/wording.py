@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from datetime import datetime
 
 
 def natural(name: str) -> list[tuple[int, str]]:
@@ -39,3 +40,7 @@ def figure(value: float | None) -> str:
 def duration_text(seconds: float) -> str:
     unit, length = next(((u, n) for u, n in (("days", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * n), ("s", 1))
     return f"{figure(seconds / length)} {unit}"
+
+
+def period_text(start: datetime | None, end: datetime | None) -> str:
+    return f"{start:%Y-%m-%d %H:%M:%S} to {end:%Y-%m-%d %H:%M:%S} UTC" if start and end else "no samples"

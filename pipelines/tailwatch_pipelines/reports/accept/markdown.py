@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from tailwatch_pipelines.reports.accept.results import AcceptanceReport
-from tailwatch_pipelines.reports.wording import figure, size_text
+from tailwatch_pipelines.reports.wording import figure, period_text, size_text
 
 
 def _text(value: object) -> str:
@@ -20,10 +20,9 @@ def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]])
 
 
 def as_markdown(report: AcceptanceReport, version: str) -> str:
-    period = f"{report.start:%Y-%m-%d %H:%M:%S} to {report.end:%Y-%m-%d %H:%M:%S} UTC" if report.start else "no samples"
     parts = [
         f"# Acceptance report: {report.verdict}",
-        f"Period: {period}. Written by Tailwatch {version}.",
+        f"Period: {period_text(report.start, report.end)}. Written by Tailwatch {version}.",
         *(f"Note: {_text(note)}" for note in report.notes),
         _table(
             "Criteria",

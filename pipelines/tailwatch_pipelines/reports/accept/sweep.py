@@ -130,7 +130,7 @@ def _groups(hosts: list[str], paths: Speeds, wanted: SweepLimits) -> list[list[s
 def sweep_outcomes(sweep: Sweep, wanted: SweepLimits) -> list[Outcome]:
     subject = f"{sweep.op} on {counted(len(sweep.hosts), 'node')}"
     best = _best({pair.hosts: pair.busbw_gbs for pair in sweep.pairs})
-    figures = {
+    figures: dict[str, list[Figure]] = {
         "max_node_shortfall": _node_figures(sweep, best, wanted),
         "max_pair_shortfall": _pair_figures(sweep, best),
         "max_missing_pairs": [(None, math.comb(len(sweep.hosts), 2) - len(sweep.pairs), missing_text(sweep))],

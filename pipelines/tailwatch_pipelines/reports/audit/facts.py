@@ -28,6 +28,8 @@ class Facts:
     links: pl.DataFrame
     planned: Mapping[Port, End]
     seen: Mapping[Port, End]
+    # Devices that listed their own links. That a neighbour saw one link of another says nothing about the rest.
+    discovered: frozenset[str]
     speeds_gbps: Mapping[Port, float]
     mtus: Mapping[Port, int]
     down: frozenset[Port]
@@ -65,6 +67,7 @@ def gather(history: History, states: pl.DataFrame, time: datetime, thresholds: R
         links,
         planned=_by_port(cabling_at(plan, time) if seen.height else present),
         seen=_by_port(present_cabling(seen, time)),
+        discovered=frozenset({*seen["a_device"], *seen.drop_nulls("b_guid")["b_device"]}),
         speeds_gbps={(d, p): v for d, p, v in states.select("device", "port", "speed_gbps").drop_nulls().iter_rows()},
         mtus={(d, p): v for d, p, v in states.select("device", "port", "mtu").drop_nulls().iter_rows()},
         down=frozenset(states.filter(is_down(thresholds.down_seconds)).select("device", "port").iter_rows()),

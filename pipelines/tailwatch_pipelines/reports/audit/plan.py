@@ -77,10 +77,7 @@ def _unlike_the_plan(facts: Facts) -> Iterator[Finding]:
 
 
 def _not_seen(facts: Facts) -> Iterator[Finding]:
-    """Only where a device listed its own links: that a neighbour saw one of them says nothing about the rest."""
-    discovered = facts.links.filter(SEEN)
-    reporters = {*discovered["a_device"], *discovered.drop_nulls("b_guid")["b_device"]}
-    stems = {(device, _stem(port)) for device, port in facts.seen if device in reporters}
+    stems = {(device, _stem(port)) for device, port in facts.seen if device in facts.discovered}
     for end in facts.planned.values():
         if end[:2] > end[2:4] or end[:2] in facts.seen or end[2:4] in facts.seen:
             continue

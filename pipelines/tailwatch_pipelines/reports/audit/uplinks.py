@@ -58,7 +58,8 @@ def _sibling_groups(facts: Facts) -> Iterable[list[str]]:
     by_family = {family(leaf): layout.group[leaf] for leaf in layout.leaves if layout.uplinks(leaf)}
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for switch in switches:
-        orphan = layout.tier[switch] == LEAF and not layout.uplinks(switch)
+        fully_known = switch in facts.discovered or layout.ends[switch][0][:2] in facts.planned
+        orphan = fully_known and layout.tier[switch] == LEAF and not layout.uplinks(switch)
         groups[by_family.get(family(switch), switch) if orphan else layout.group[switch]].append(switch)
     return [part for group in groups.values() for part in _by_family(group)]
 

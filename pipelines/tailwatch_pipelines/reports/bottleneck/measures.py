@@ -51,7 +51,7 @@ def _busy_us(rows: pl.DataFrame, name: str) -> pl.DataFrame:
 
 
 def _collectives(history: History, span: Span, where: Where | None) -> list[pl.DataFrame]:
-    workers, waits, communicator = [], [], ("job", "comm", "nranks")
+    workers, waits, reaches, communicator = [], [], [], ("job", "comm", "nranks")
     seen = pl.struct("host", "worker").n_unique()
     for step in read_in_steps(history, "collectives", span, [*COLUMNS, "time_guessed"], where):
         start = pl.col("time").dt.epoch("us").cast(pl.Float64)
@@ -60,12 +60,13 @@ def _collectives(history: History, span: Span, where: Where | None) -> list[pl.D
             hosts=pl.col("host").n_unique(),
             unplaced=pl.col("host").is_null().any() | (seen < pl.col("nranks").max()).fill_null(False),
         )
+        reaches.append(reach)
         rows = rows.join(reach, on=communicator, nulls_equal=True)
         # Records that all bear the time at which they were written say nothing about wall-clock time.
         timed = rows.filter(~pl.col("time_guessed").fill_null(False))
         crossing = timed.filter((pl.col("hosts") > 1) | pl.col("unplaced"))
         workers += [
-            rows.group_by("job", "host", "worker").agg(pl.col("unplaced").any()),
+            rows.select("job", "host", "worker").unique(),
             timed.group_by("job", "host", "worker").agg(pl.col("start").min(), pl.col("end").max()),
             _busy_us(timed, "busy_us"),
             _busy_us(crossing, "crossing_us"),
@@ -79,7 +80,6 @@ def _collectives(history: History, span: Span, where: Where | None) -> list[pl.D
         .group_by("job", "host", "worker")
         .agg(
             pl.col("busy_us", "crossing_us").sum(),
-            pl.col("unplaced").any(),
             wall_us=pl.col("end").max() - pl.col("start").min(),
         )
     )
@@ -91,8 +91,13 @@ def _collectives(history: History, span: Span, where: Where | None) -> list[pl.D
             in_collectives=pl.when(measured).then(pl.col("busy_us").sum() / wall),
             across_nodes=pl.when(measured).then(pl.col("crossing_us").sum() / wall),
             workers=pl.when(pl.col("worker").count() > 0).then(pl.len()),
-            ranks_unplaced=pl.col("unplaced").any(),
         ),
+        # A step's edge may cut a collective in two, so ranks are missing only if they are in every step.
+        pl.concat(reaches)
+        .group_by(communicator)
+        .agg(pl.col("unplaced").all())
+        .group_by("job")
+        .agg(ranks_unplaced=pl.col("unplaced").any()),
         pl.concat(waits).group_by("job").agg(waiting=pl.when(mean > 0).then(1 - pl.col("transfer_us").sum() / mean)),
     ]
 

@@ -80,7 +80,7 @@ def _read(path: Path) -> str:
 
 def _print(report: "AcceptanceReport") -> None:
     from tailwatch.cli.output import plain, print_table, say
-    from tailwatch_pipelines.reports.wording import figure
+    from tailwatch_pipelines.reports.wording import figure, period_text
 
     outcomes = sorted(report.outcomes, key=lambda outcome: ["fail", "inconclusive", "pass"].index(outcome.verdict))
     rows = [
@@ -102,4 +102,5 @@ def _print(report: "AcceptanceReport") -> None:
     for note in report.notes:
         say(note)
     tally = ", ".join(f"{sum(o.verdict == verdict for o in outcomes):,} {verdict}" for verdict in STYLES)
+    say(f"Period: {period_text(report.start, report.end)}")
     say(f"Verdict: {report.verdict} ({tally})", f"bold {STYLES[report.verdict]}")

@@ -56,7 +56,9 @@ def bottleneck(
 
 def _print_shares(report: "BottleneckReport") -> None:
     from tailwatch.cli.output import print_table, say
+    from tailwatch_pipelines.reports.wording import period_text
 
+    say(f"Shares of wall-clock time, and the most to gain, for {period_text(report.start, report.end)}", "bold")
     numbers = [
         "Nodes",
         "Compute",
