@@ -32,7 +32,12 @@ def events(start, stop):
 def inspector_parts(seq, rank=0):
     return {
         "header": {"id": "0x7f8c496ae9f661", "rank": rank, "n_ranks": 8, "nnodes": 1},
-        "metadata": {"dump_timestamp_us": (START_S + seq) * 10**6, "hostname": "node01", "pid": 100 + rank},
+        "metadata": {
+            "inspector_output_format_version": "v4.0",
+            "dump_timestamp_us": (START_S + seq) * 10**6,
+            "hostname": "node01",
+            "pid": 100 + rank,
+        },
         "coll_perf": {"coll": "AllReduce", "coll_sn": seq, "coll_msg_size_bytes": 1024, "coll_exec_time_us": 50},
     }
 

@@ -71,7 +71,8 @@ def _merged(batches: Sequence[Batch], state: Mapping[str, bytes]) -> list[Batch]
     Those are documents: reports known by their content, and cabling, placement or settings said on purpose.
     Stored again after a crash between the commits, they change nothing.
     """
-    apart, together = [], []
+    apart: list[Batch] = []
+    together: list[Batch] = []
     for batch in batches:
         describes = not batch.observed and batch.records.keys() - SAMPLE_RECORDS
         (apart if batch.digest or describes else together).append(batch)

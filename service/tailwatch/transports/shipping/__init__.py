@@ -1,0 +1,1 @@
+"""`tailwatch ship`. It runs beside training jobs, so nothing here imports the decoders, polars or DuckDB."""

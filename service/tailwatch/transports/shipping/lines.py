@@ -1,0 +1,124 @@
+"""Makes any stretch of a growing file readable by itself, with as little knowledge of the formats as that takes."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["unknown", "lines", "inspector", "table", "steps"]
+
+_DATA_LINE = re.compile(
+    rb'\[?\{\s*"'  # JSON
+    rb"|# (?:HELP|TYPE) |[A-Za-z_:][\w:]*\{.*\} \S"  # Prometheus
+    rb"|[\w./:-]+(?:,\S+=\S+ \S+=|\s\S+=\S+ \d{10,19}\s*$)"  # line protocol
+)
+_INSPECTOR = re.compile(rb'"(?:coll_perf|p2p_perf|dump_stats)"')
+_MEGATRON_STEP = b"elapsed time per iteration"
+_TITAN_STEP = re.compile(rb"step:\s*(\d{1,12})\s+loss:")
+_TITAN_START = b"Training starts at step"
+_STAMP = re.compile(rb"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?")
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
+_TELLING_COLUMNS = {b"time", b"timestamp", b"start", b"a_device", b"jobid"}
+_BENCHMARK = re.compile(rb"^# *(?:nThread |[nr]ccl-tests)", re.MULTILINE)
+_INDENTED_JSON = re.compile(rb'\s*(?:\[\s*\n\s*\{|\[?\{\s*\n\s*")')
+_BOM = b"\xef\xbb\xbf"
+_LINES_SAMPLED = 20
+# A rank that prints a step this far behind the others is late; one further behind has restarted.
+_LATE_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What is known of a file from its lines so far."""
+
+    kind: Kind = "unknown"
+    # What later lines need before them: a table's header, Inspector's last marker, or the last step. As Latin-1.
+    lead: str = ""
+
+
+def is_document(head: bytes) -> bool:
+    """Whether a file can be read only as a whole: binary, UTF-16, indented JSON, or a benchmark's report."""
+    return b"\0" in head[:256] or bool(_INDENTED_JSON.match(head.removeprefix(_BOM)) or _BENCHMARK.search(head))
+
+
+def is_whole_json(line: bytes) -> bool:
+    try:
+        return isinstance(json.loads(line), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def standalone(reading: Reading, text: bytes, at_start: bool) -> tuple[bytes, int, Reading]:
+    """What to send for some whole lines (maybe nothing), how many lines were put before them, and the new reading."""
+    kind, lead = reading.kind, reading.lead.encode("latin-1")
+    if kind == "unknown" and at_start and (header := _header(text)):
+        return text, 0, Reading("table", header.decode("latin-1"))
+    if kind in ("unknown", "lines"):
+        kind = _kind_of(text) or kind
+    if kind == "table":
+        data, next_lead = lead + text, lead
+    elif kind == "inspector":
+        data, next_lead = lead + text, _last_marker(text) or lead
+    elif kind == "lines":
+        data, lead, next_lead = text, b"", b""
+    else:
+        data, next_lead = _steps_only(lead, text)
+    return data if text.strip() else b"", lead.count(b"\n"), Reading(kind, next_lead.decode("latin-1"))
+
+
+def _kind_of(text: bytes) -> Kind | None:
+    if _has_steps(_COLOUR.sub(b"", text)):
+        return "steps"
+    if _INSPECTOR.search(text):
+        return "inspector"
+    lines = [line for line in text.removeprefix(_BOM).split(b"\n", _LINES_SAMPLED)[:_LINES_SAMPLED] if line.strip()]
+    return "lines" if lines and 2 * sum(bool(_DATA_LINE.match(line[:4096])) for line in lines) >= len(lines) else None
+
+
+def _header(text: bytes) -> bytes | None:
+    for line in text.removeprefix(_BOM).split(b"\n", _LINES_SAMPLED)[:_LINES_SAMPLED]:
+        cells = {cell.strip(b' "\r').lower() for cell in re.split(rb"[,;\t|]", line)}
+        if len(cells) > 2 and cells & _TELLING_COLUMNS and not _DATA_LINE.match(line[:4096]):
+            return line + b"\n"
+    return None
+
+
+def _last_marker(text: bytes) -> bytes | None:
+    """From version 4.3, Inspector names the communicator and rank only in the first line of each dump."""
+    if (at := text.rfind(b'"dump_stats"')) < 0:
+        return None
+    return text[text.rfind(b"\n", 0, at) + 1 :].partition(b"\n")[0] + b"\n"
+
+
+def _has_steps(text: bytes) -> bool:
+    return _MEGATRON_STEP in text or (b"loss:" in text and bool(_TITAN_STEP.search(text)))
+
+
+def _steps_only(lead: bytes, text: bytes) -> tuple[bytes, bytes]:
+    """A training log may hold anything, so of its other lines only their times leave the host."""
+    text = _COLOUR.sub(b"", text)
+    lines = [_essence(line) for line in (lead + text).splitlines()]
+    data = b"\n".join(lines) + b"\n" if _has_steps(text) else b""
+    return data, _lead_after(lines)
+
+
+def _essence(line: bytes) -> bytes:
+    if _has_steps(line):
+        return line
+    if _TITAN_START in line:
+        return _TITAN_START
+    return stamp[0] if (stamp := _STAMP.search(line)) else b""
+
+
+def _lead_after(lines: list[bytes]) -> bytes:
+    """torchtitan's next step is timed from its last, and Megatron's may take its time from the line before."""
+    lead, last_step = b"", None
+    for line in filter(None, lines):
+        if _MEGATRON_STEP in line or line == _TITAN_START:
+            lead, last_step = b"", None
+        elif step := _TITAN_STEP.search(line):
+            if last_step is None or not 0 <= last_step - int(step[1]) <= _LATE_STEPS:
+                lead, last_step = line + b"\n", int(step[1])
+        elif last_step is None:
+            lead = line + b"\n"
+    return lead
