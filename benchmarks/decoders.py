@@ -165,7 +165,7 @@ def cpu_seconds(work: Callable[[bytes], object], bodies: list[bytes], rounds: in
 def measure(name: str, samples: list[Sample], body_samples: int) -> str:
     bodies = [ENCODERS[name](samples[at : at + body_samples]) for at in range(0, len(samples), body_samples)]
     # Other options mean another cache, so each measurement starts with none.
-    context = Context(datetime.now(UTC), counters=CounterOptions(cached_series=4_000_000 + body_samples))
+    context = Context(datetime.now(UTC), counters=CounterOptions(cached_series=2_000_000 + body_samples))
     first_step = bodies[: max(1, len(bodies) // STEPS)]
     cold = cpu_seconds(lambda body: registry.decode(body, context), first_step, rounds=1)
     rows = pl.concat(registry.decode(body, context).records["ports"] for body in bodies)

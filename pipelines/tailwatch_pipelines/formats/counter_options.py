@@ -45,16 +45,16 @@ class CounterOptions(Options):
     """How long a job label on a GPU series vouches for the placement. Two of dcgm-exporter's 30 s collections."""
     ufm_data_unit: Literal["words", "bytes"] = "words"
     """The unit of UFM's `PortXmitDataExtended` and `PortRcvDataExtended`. InfiniBand defines 4-byte words, but some
-    releases convert them. A warning says so when the packet counts contradict this setting."""
+    releases convert them. In UFM's CSV and JSON, packet counts that contradict this setting give a warning."""
     cell_bytes: int | None = Field(default=None, gt=0, le=65_536)
     """The size of a switch buffer cell. It depends on the chip, so depths in cells are skipped until it is set."""
     lanz_segment_bytes: int | None = Field(default=None, gt=0, le=65_536)
     """The `segmentSize` of Arista LANZ. It depends on the chip, so LANZ depths are skipped until it is set."""
     pause_quanta_gbps: float | None = Field(default=None, ge=1, allow_inf_nan=False)
     """The speed of ports that report pause time in quanta of 512 bit times, which are skipped until it is set."""
-    cached_series: int = Field(default=4_000_000, ge=1)
-    """How many series a format remembers having resolved, at 32 to 64 bytes each; past it, it starts afresh.
-    The default holds 100,000 ports with 40 mapped series each."""
+    cached_series: int = Field(default=2_000_000, ge=1)
+    """How many label sets a format remembers having resolved, at up to 200 bytes each; past it, it starts afresh.
+    A port has one for each queue, whatever its number of counters, so the default holds 100,000 ports with 20."""
 
     @field_validator("pod_suffix")
     @classmethod

@@ -315,6 +315,12 @@ def test_ufm_data_unit_is_checked_against_packets(unit, per_packet, warned):
     assert len(decoded.warnings) == warned
 
 
+@pytest.mark.parametrize("data", ["1,144,000", "1.144.000", "1 144 000", "1144000.0"])
+def test_ufm_csv_that_went_through_a_spreadsheet(data):
+    decoded = read(f"Node_GUID;Port_Number;PortXmitDataExtended;PortXmitWaitExtended\n0x1;5;{data};N/A\n")
+    assert rows(decoded) == [{"device": "0x0000000000000001", "port": "5", "tx_bytes": 4_576_000}]
+
+
 def test_perfquery_prefers_extended_counters_and_keeps_lids_apart():
     block = "# Port %scounters: Lid %d port 1 (CapMask: 0x1)\nPortXmitData:......%d\n"
     decoded = read(block % ("extended ", 4, 2**33) + block % ("", 4, 2**32 - 1) + block % ("", 5, 1), device="one")

@@ -13,7 +13,7 @@ Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 MISSING = -1
-# Secret, so that no sender can aim two series at one hash. By chance, four million collide once in two million runs.
+# Secret, so that no sender can aim two series at one hash. By chance, two million collide once in nine million runs.
 _SEED = secrets.randbits(63)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 

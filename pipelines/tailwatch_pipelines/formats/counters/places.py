@@ -76,7 +76,7 @@ _NOT_A_NAME = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 def clean_labels(labels: Iterable[tuple[str, str]]) -> Labels:
     # Telegraf names a tag by its full path when two keys clash: `/qos/interfaces/interface/output/queues/queue/name`.
-    return {"_".join(normalised(key).split("/")[-2:]): text for key, value in labels if (text := value.strip())}
+    return {"_".join(normalised(key.strip()).split("/")[-2:]): text for key, value in labels if (text := value.strip())}
 
 
 def locate(meaning: Meaning, labels: Labels, options: CounterOptions, device_is_given: bool) -> Place:

@@ -148,7 +148,7 @@ class _Account:
     def _fault(self, samples: Samples, row: int, number: int) -> str:
         meaning = self._catalog.meanings.items[number]
         if samples.time_us[row] == BAD_TIME:
-            return "its time is not between 1970 and 2262; write it as an epoch in s, ms, us or ns"
+            return "its time is unreadable, or not between 1970 and 2262; write it as an epoch in s, ms, us or ns"
         if meaning.rule.metric == "reject":
             return f"{meaning.name} {meaning.rule.detail}"
         text: pl.Series | None = samples.values.text

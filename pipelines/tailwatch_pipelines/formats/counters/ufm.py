@@ -14,12 +14,16 @@ from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
 from tailwatch_pipelines.formats.counters.json_stream import Documents, json_start, one_document_a_line
 from tailwatch_pipelines.formats.counters.json_values import JSON_TAGS
+from tailwatch_pipelines.formats.counters.names import Names
 from tailwatch_pipelines.formats.counters.readings import read_samples
 from tailwatch_pipelines.formats.counters.samples import BAD_TIME, NO_TIME, Keys, Locate, Samples, Values
 from tailwatch_pipelines.formats.counters.spans import valid_utf8
+from tailwatch_pipelines.formats.numbers import parse_numbers
 from tailwatch_pipelines.formats.times import parse_times
+from tailwatch_pipelines.records import COUNTER, PORT_COUNTERS
 
-_LABELS = ("node_guid", "port_guid", "source_id", "port_num", "port_number", "node_description", "node_desc", "tag")
+_PORTS = ("port_num", "port_number")
+_LABELS = (*_PORTS, "node_guid", "port_guid", "source_id", "node_description", "node_desc", "tag")
 _HEADER = re.compile(
     rb'^(?=.*\b(?:node|port)_guid\b)(?=.*\bport_num)[\w" ]++([,;\t]).*\n', re.IGNORECASE | re.MULTILINE
 )
@@ -34,7 +38,7 @@ def _read_table(
     table = pl.DataFrame(
         {key: columns[name] for key, name in named.items() if key}, schema=dict.fromkeys(filter(None, named), pl.String)
     )
-    table = table.select(pl.col(pl.String).str.strip_chars())
+    table = _with_plain_numbers(table.select(pl.col(pl.String).str.strip_chars()), context)
     counters = [key for key in table.columns if key not in (*_LABELS, "timestamp")]
     labels = [key for key in table.columns if key in _LABELS]
     if table.is_empty() or not counters or not labels:
@@ -51,6 +55,14 @@ def _read_table(
     samples = Samples(names.at(column), label_sets.at(row), time_us[row], Values.of_text(texts.fill_null("")), row)
     _check_data_unit(table, context, decoded)
     return read_samples(samples.where(texts.is_not_null().to_numpy()), JSON_TAGS, locate, context, decoded)
+
+
+def _with_plain_numbers(table: pl.DataFrame, context: Context) -> pl.DataFrame:
+    """Undo what a spreadsheet does to whole numbers, such as `144,000` and `5.0`."""
+    names = Names(context.counters, together=True)
+    whole = [key for key in table.columns if key in _PORTS or names.meaning(key).rule.metric in PORT_COUNTERS]
+    numbers, _ = parse_numbers(table, dict.fromkeys(whole, COUNTER), context.read.decimal)
+    return table.with_columns(column.cast(pl.String).fill_null(table[column.name]) for column in numbers)
 
 
 def _check_data_unit(table: pl.DataFrame, context: Context, decoded: Decoded) -> None:
