@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from urllib.parse import urljoin
 
 Json = dict[str, Any]
 
@@ -40,12 +39,10 @@ SERIES = text("series", "series")
 
 @dataclass(frozen=True)
 class Query:
-    """A route, relative to /api/v1/series/. It is always given the dashboard's time range."""
+    """A route, under /api/v1/series/. It is always given the dashboard's time range."""
 
     route: str
     params: Mapping[str, str] = field(default_factory=dict)
-    # The key of the answer's rows.
-    root: str = "rows"
 
     def target(self, columns: Sequence[Column], shape: str = "table", ref_id: str = "A") -> Json:
         params = {"from": "${__timeFrom}", "to": "${__timeTo}", **self.params}
@@ -56,9 +53,9 @@ class Query:
             "source": "url",
             "parser": "backend",
             "format": shape,
-            "url": urljoin("/api/v1/series/", self.route),
+            "url": f"/api/v1/series/{self.route}",
             "url_options": {"method": "GET", "params": [{"key": key, "value": value} for key, value in params.items()]},
-            "root_selector": self.root,
+            "root_selector": "rows",
             "columns": [{"selector": column.key, "text": column.title, "type": column.type} for column in columns],
         }
 

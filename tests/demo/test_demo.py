@@ -81,9 +81,10 @@ def test_the_feed_goes_on_past_its_first_round_of_faults_in_messages_that_kafka_
 
 def test_a_restart_does_not_tell_the_same_time_twice(tmp_path):
     marker, now = tmp_path / feed.MARKER, START + timedelta(days=1)
+    feed.claim(tmp_path)
     assert feed.beginning(marker, now) == (now - timedelta(seconds=story.HISTORY_SECONDS), 0)
-    marker.touch()
     os.utime(marker, (now.timestamp() - 10,) * 2)
+    feed.claim(tmp_path)
     assert feed.beginning(marker, now)[0] == now - timedelta(seconds=9)
 
 

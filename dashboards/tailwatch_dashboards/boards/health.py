@@ -50,7 +50,7 @@ def build() -> Json:
     gaps = views.table(
         "Coverage gaps",
         "What is not measured, mapped or in time, each with its fix.",
-        Query("../coverage", root="gaps"),
+        Query("gaps"),
         [text("kind", "Kind"), text("device", "Device"), text("message", "Gap"), text("fix", "Fix")],
     )
     sources = views.table(

@@ -11,7 +11,7 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 
 from tailwatch.cli.client import Client
-from tailwatch.demo.feed import MARKER, run_feed
+from tailwatch.demo.feed import MARKER, batches, claim
 from tailwatch.errors import OverloadedError
 from tailwatch.service import Service
 from tailwatch.store.database import FILE_NAME
@@ -28,11 +28,13 @@ def demo_folder(data: Path | None) -> Iterator[Path]:
     """`data`, or a temporary folder. Simulated rows are never mixed into a real store."""
     if data is None:
         with tempfile.TemporaryDirectory(prefix="tailwatch-demo-") as temporary:
+            claim(Path(temporary))
             yield Path(temporary)
         return
     if (data / FILE_NAME).exists() and not (data / MARKER).exists():
         raise InputError(f"{data} holds a store that is not the demo's; give the demo a folder of its own")
     data.mkdir(parents=True, exist_ok=True)
+    claim(data)
     yield data
 
 
@@ -45,37 +47,40 @@ def until_stopped(feed: Coroutine[None, None, None]) -> None:
 
 async def feed_service(service: Service) -> None:
     """The same path as a request to the ingest route takes."""
+    is_history = True
+    async for messages in batches(service.store.folder, service.clock):
+        for message in messages:
+            await _ingest(service, message)
+        if is_history:
+            # The monitor paces itself to leave time for ingest. Here someone is waiting for the first results.
+            await asyncio.to_thread(service.monitor.catch_up)
+            is_history = False
 
-    async def send(message: bytes) -> None:
-        while True:
-            try:
-                await service.ingestor.ingest(message, service.ingestor.context(SOURCE))
-                return
-            except OverloadedError:
-                await asyncio.sleep(RETRY_SECONDS)
 
-    await run_feed(send, service.store.folder, service.clock)
+async def _ingest(service: Service, message: bytes) -> None:
+    while True:
+        with suppress(OverloadedError):
+            await service.ingestor.ingest(message, service.ingestor.context(SOURCE))
+            return
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 async def feed_url(url: str, folder: Path) -> None:
     client = Client(url, "INGEST")
-
-    async def send(message: bytes) -> None:
-        await asyncio.to_thread(client.request, "POST", "/api/v1/ingest", {"name": SOURCE}, content=message)
-
     await asyncio.to_thread(client.get, "/healthz")
-    await run_feed(send, folder)
+    async for messages in batches(folder):
+        for message in messages:
+            await asyncio.to_thread(client.request, "POST", "/api/v1/ingest", {"name": SOURCE}, content=message)
 
 
 async def feed_kafka(servers: str, topic: str, folder: Path) -> None:
-    async def send(message: bytes) -> None:
-        # One key keeps the messages on one partition, and so in order.
-        await producer.send_and_wait(topic, message, key=SOURCE.encode())
-
     producer = AIOKafkaProducer(bootstrap_servers=servers, compression_type="zstd", enable_idempotence=True)
     try:
         await producer.start()
-        await run_feed(send, folder, rows_a_message=KAFKA_ROWS_A_MESSAGE)
+        async for messages in batches(folder, rows_a_message=KAFKA_ROWS_A_MESSAGE):
+            for message in messages:
+                # One key keeps the messages on one partition, and so in order.
+                await producer.send_and_wait(topic, message, key=SOURCE.encode())
     except (KafkaError, ValueError) as error:
         raise InputError(f"cannot send to topic {topic} on Kafka at {servers}: {error}") from None
     finally:

@@ -1,7 +1,8 @@
 """Sends the simulated cluster's telemetry as collectors would: as bytes, the recent past first and then live."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+import os
+from collections.abc import AsyncIterator, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -11,11 +12,10 @@ from tailwatch.demo.simulator import Simulator
 from tailwatch.demo.simulator.engine import LONGEST_BLOCK_SECONDS
 from tailwatch_pipelines.records import RecordName, Records
 
-Send = Callable[[bytes], Awaitable[None]]
-
 # In the demo's folder. Its time of last change says how far the feed got.
 MARKER = "simulated"
 LIVE_EVERY_SECONDS = 2.0
+MAX_ROWS = 200_000
 # What explains a slowdown goes before the slowdown.
 ORDER: tuple[RecordName, ...] = (
     "links",
@@ -30,7 +30,7 @@ ORDER: tuple[RecordName, ...] = (
 
 
 class Feed:
-    def __init__(self, start: datetime, seed: int = 0, rows_a_message: int = 200_000) -> None:
+    def __init__(self, start: datetime, seed: int = 0, rows_a_message: int = MAX_ROWS) -> None:
         self._simulator = Simulator(story.scenario(start, seed))
         self._rows_a_message = rows_a_message
         self._faults = story.live_faults()
@@ -55,23 +55,27 @@ class Feed:
                 yield piece.write_csv().encode()
 
 
-async def run_feed(send: Send, folder: Path, clock: Clock = utc_now, rows_a_message: int = 200_000) -> None:
-    """Never returns. After a restart the cluster reboots where the feed stopped, so no time gets two stories."""
+async def batches(folder: Path, clock: Clock = utc_now, rows_a_message: int = MAX_ROWS) -> AsyncIterator[list[bytes]]:
+    """The history, and then what is new every few seconds, for ever."""
     marker = folder / MARKER
-    start, seed = beginning(marker, clock())
-    feed = await asyncio.to_thread(Feed, start, seed, rows_a_message)
+    feed = await asyncio.to_thread(Feed, *beginning(marker, clock()), rows_a_message)
     while True:
         seconds = min(max(feed.seconds_behind(clock()), 0.0), 2 * story.HISTORY_SECONDS)
         messages = await asyncio.to_thread(feed.messages, seconds)
         await asyncio.to_thread(marker.touch)
-        for message in messages:
-            await send(message)
+        yield messages
         await asyncio.sleep(LIVE_EVERY_SECONDS)
 
 
+def claim(folder: Path) -> None:
+    """Mark a folder as the demo's, with nothing fed yet."""
+    if not (marker := folder / MARKER).exists():
+        marker.touch()
+        os.utime(marker, (0, 0))
+
+
 def beginning(marker: Path, now: datetime) -> tuple[datetime, int]:
+    """A start and a seed. After a restart the cluster reboots where the feed stopped, so no time gets two stories."""
+    stopped = int(marker.stat().st_mtime)
     start = (now - timedelta(seconds=story.HISTORY_SECONDS)).replace(microsecond=0)
-    if not marker.exists():
-        return start, 0
-    stopped = int(marker.stat().st_mtime) + 1
-    return max(start, datetime.fromtimestamp(stopped, UTC)), stopped
+    return max(start, datetime.fromtimestamp(stopped + 1, UTC)), stopped

@@ -17,8 +17,8 @@ KEPT_SECONDS = 3_600
 
 
 def cabled_ports(service: Service, at: datetime) -> pl.DataFrame:
-    times = service.store.read("links", columns=["time"])["time"]
-    last_change = times.filter(times <= at).max() or EARLIEST
+    times = service.store.read("links", columns=["time"])
+    last_change = times.filter(pl.col("time") <= at).max().item() or EARLIEST
     return shared(service, _cabled_ports, last_change, len(times), service.store.names().height, seconds=KEPT_SECONDS)
 
 

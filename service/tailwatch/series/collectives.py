@@ -7,14 +7,13 @@ from typing import Literal
 import polars as pl
 
 from tailwatch.monitor import rollups
-from tailwatch.series.grid import MAX_RAW_ROWS, MAX_SERIES, MINUTE, Answer, Grid, with_gaps
+from tailwatch.series.grid import MAX_SERIES, MINUTE, Answer, Grid, with_gaps
 from tailwatch.series.labels import labelled
 from tailwatch.series.relations import Relation, where
 from tailwatch.service import Service
 from tailwatch_pipelines.collectives import RANK_COLUMNS, SHAPE, bus_bandwidth_gbs, whole_collectives
 from tailwatch_pipelines.histograms import bin_of, percentiles
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.records import RecordName
 
 By = Literal["job", "op", "size", "shape", "all"]
 KEYS: Mapping[By, tuple[str, ...]] = {
@@ -73,7 +72,7 @@ def overall(service: Service, span: Span, selection: Selection, keys: tuple[str,
 def timings(service: Service, grid: Grid, job: str | None) -> Answer:
     """Steps, requests and whatever else jobs time, a series for each job and name."""
     keys, filters = ("job", "name"), {"job": job}
-    if _reads_raw(service, "timings", grid):
+    if grid.reads_raw(service.store, "timings"):
         grid = grid.at_least(SHORTEST_BUCKET_SECONDS)
         raw = service.history().read(
             "timings", grid.whole, columns=["time", *keys, "duration_us"], where=where(filters)
@@ -103,18 +102,13 @@ def _timing_rollups(service: Service, grid: Grid, job: str | None) -> Relation:
     return Relation.of_rollup(service.store, name, schema, grid.at_least(MINUTE), {"job": job})
 
 
-def _reads_raw(service: Service, record: RecordName, grid: Grid) -> bool:
-    """Once raw rows have expired, only the rollups are left."""
-    return grid.seconds < MINUTE and 0 < service.store.count(record, grid.whole) <= MAX_RAW_ROWS
-
-
 def _rollups(service: Service, grid: Grid, selection: Selection) -> Relation:
     name, schema = rollups.COLLECTIVE_HISTOGRAMS, rollups.COLLECTIVE_HISTOGRAMS_SCHEMA
     return Relation.of_rollup(service.store, name, schema, grid.at_least(MINUTE), vars(selection))
 
 
 def _histograms(service: Service, grid: Grid, selection: Selection) -> Relation:
-    if not _reads_raw(service, "collectives", grid):
+    if not grid.reads_raw(service.store, "collectives"):
         return _rollups(service, grid, selection)
     grid = grid.at_least(SHORTEST_BUCKET_SECONDS)
     around = grid.whole.widened(rollups.RANK_SPREAD, rollups.RANK_SPREAD)

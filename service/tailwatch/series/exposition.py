@@ -8,7 +8,7 @@ from typing import Any, get_args
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tailwatch.series import collectives, findings, overview, ports, verdicts
+from tailwatch.series import collectives, fabric, findings, overview, verdicts
 from tailwatch.series.collectives import Selection
 from tailwatch.series.grid import MINUTE, Grid
 from tailwatch.series.reuse import shared
@@ -54,8 +54,8 @@ class ServiceCollector(Collector):
         # Whole minutes, so that scrapers within one minute share the work.
         end = self._service.clock().replace(second=0, microsecond=0)
         yield from self._collectives(Span(end - RECENT, end))
-        fabric = shared(self._service, ports.totals, Grid(Span(end - timedelta(minutes=2), end), MINUTE), None).rows
-        yield from _gauges(FABRIC, fabric.row(-1, named=True) if fabric.height else {}, "fabric_")
+        minutes = shared(self._service, fabric.totals, Grid(Span(end - timedelta(minutes=2), end), MINUTE), None).rows
+        yield from _gauges(FABRIC, minutes.row(-1, named=True) if minutes.height else {}, "fabric_")
 
     def _own_health(self) -> Iterator[Metric]:
         service = self._service

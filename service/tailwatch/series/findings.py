@@ -1,6 +1,6 @@
 """Incidents and events, as tables, annotations and counts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ import polars as pl
 from tailwatch.series.grid import MAX_SERIES, Answer, Grid
 from tailwatch.service import Service
 from tailwatch_pipelines.history import LATEST, Span
+from tailwatch_pipelines.incidents.losses import losses
 from tailwatch_pipelines.incidents.results import Culprit, Event, Incident
 from tailwatch_pipelines.records import TIME
 
@@ -75,24 +76,13 @@ def event_counts(service: Service, grid: Grid) -> Answer:
 
 def lost(service: Service, span: Span, job: str | None, by: LostBy) -> Answer:
     hours: dict[str, float] = {}
-    for names, seconds in losses(incidents_in(service, span, job), span):
-        if job in (None, names["job"]):
-            hours[names[by]] = hours.get(names[by], 0.0) + seconds / 3_600
+    for loss in losses(incidents_in(service, span, job), span, gpu_hour_price=None):
+        if job in (None, loss.job):
+            name = {"cause": loss.cause, "job": loss.job, "device": loss.device or NO_DEVICE}[by]
+            hours[name] = hours.get(name, 0.0) + loss.lost_gpu_seconds / 3_600
     ranked = sorted(hours.items(), key=lambda item: (-item[1], item[0]))
     rows = [{"name": name, "lost_gpu_hours": value} for name, value in ranked[:MAX_SERIES]]
     return table(rows, len(ranked) > MAX_SERIES)
-
-
-def losses(found: Iterable[Incident], span: Span) -> list[tuple[dict[str, str], float]]:
-    shares = []
-    for incident in found:
-        end = incident.end or incident.last_seen or incident.start
-        inside = Span(max(span.start, incident.start), min(span.end, end)).seconds
-        share = max(inside, 0) / Span(incident.start, end).seconds if end > incident.start else 1.0
-        for job, seconds in incident.lost_gpu_seconds_by_job.items():
-            names = {"cause": incident.cause, "job": job, "device": _origin(incident).device or NO_DEVICE}
-            shares.append((names, seconds * share))
-    return shares
 
 
 def _origin(incident: Incident) -> Culprit:

@@ -8,8 +8,9 @@ from typing import Literal
 import polars as pl
 
 from tailwatch.service import Service
+from tailwatch.store.store import Store
 from tailwatch_pipelines.history import EARLIEST, LATEST, Span
-from tailwatch_pipelines.records import TIME
+from tailwatch_pipelines.records import TIME, RecordName
 
 MINUTE, HOUR, DAY = 60, 3_600, 86_400
 # Each of those from a minute up holds whole minutes, and each from an hour up whole hours, as the rollups do.
@@ -55,6 +56,13 @@ class Grid:
     def whole(self) -> Span:
         """The range from its first bucket's start."""
         return Span(floor(self.span.start, self.seconds), self.span.end)
+
+    def reads_raw(self, store: Store, record: RecordName, most_rows: int = MAX_RAW_ROWS) -> bool:
+        """Whether raw rows give more detail than the rollups, at a fair cost, and none of them has expired."""
+        if self.seconds >= MINUTE or not 0 < store.count(record, self.whole) <= most_rows:
+            return False
+        held = store.extent(record) if store.expired_through() != EARLIEST else None
+        return held is None or held.start <= self.span.start
 
     def starts(self) -> list[datetime]:
         whole = self.whole

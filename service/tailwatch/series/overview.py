@@ -5,6 +5,7 @@ import shutil
 import polars as pl
 
 from tailwatch.monitor import rollups
+from tailwatch.reports import coverage_of
 from tailwatch.series import findings, verdicts
 from tailwatch.series.grid import MINUTE, Answer, Grid, with_gaps
 from tailwatch.series.relations import Relation
@@ -58,6 +59,10 @@ def own_health(service: Service) -> Answer:
         "free_disk_bytes": shutil.disk_usage(store.folder).free,
     }
     return findings.table([row])
+
+
+def gaps(service: Service) -> Answer:
+    return findings.table([gap.model_dump() for gap in coverage_of(service, live=True).gaps])
 
 
 def sources(service: Service) -> Answer:

@@ -40,7 +40,7 @@ SCANNED_PER_LOADED = 20
 def port_rows(service: Service, grid: Grid, filters: Filters) -> Relation:
     """Raw rows are bucketed on the relation's grid. Rollup rows keep their minute or hour."""
     most = MAX_RAW_ROWS * (SCANNED_PER_LOADED if given(filters) else 1)
-    if grid.seconds < MINUTE and 0 < service.store.count("ports", grid.whole) <= most:
+    if grid.reads_raw(service.store, "ports", most):
         columns, around = ["time", *PORT_KEY, *COUNTERS, *GAUGES], grid.whole.widened(rollups.SAMPLE_GAP)
         samples = service.history().read("ports", around, columns=columns, where=where(filters))
         if samples.height <= 2 * MAX_RAW_ROWS:
@@ -53,9 +53,13 @@ def port_rows(service: Service, grid: Grid, filters: Filters) -> Relation:
     return Relation(service.store, hours.rows, grid.at_least(HOUR if folded else MINUTE), filters)
 
 
+def has_queues(relation: Relation) -> bool:
+    return not relation.query("SELECT 1 FROM samples WHERE queue IS NOT NULL LIMIT 1").is_empty()
+
+
 def rate(name: str) -> str:
     """SQL for one port's figure, over the rows of a group."""
-    return f"sum({RATES[name]}) / nullif(sum(seconds) FILTER ({RATES[name]} IS NOT NULL), 0) AS {name}"
+    return f"sum({RATES[name]}) / nullif(sum(if({RATES[name]} IS NOT NULL, seconds, 0)), 0) AS {name}"
 
 
 def whole_ports(queues: pl.DataFrame, by: list[str]) -> pl.DataFrame:

@@ -43,6 +43,8 @@ def lateness(service: Service, grid: Grid, selection: Selection) -> Answer:
 
     grid = grid.at_least(max(grid.span.seconds / (MAX_BUCKETS - 2), SHORTEST_BUCKET_SECONDS))
     cells, grid, source = sampling.reduced(service, "collectives", grid, SHORTEST_WINDOW, by_rank)
+    if cells.is_empty():
+        return Answer(cells, source, grid.seconds)
     ranks = cells.group_by(RANK).agg(pl.col("late_us").mean()).sort("late_us", *RANK, descending=True)
     numbers = (f"{word} " + pl.col(word.lower()).cast(pl.String) for word in ("GPU", "rank"))
     name = pl.concat_str("job", "host", *numbers, separator=" ", ignore_nulls=True)

@@ -35,7 +35,8 @@ def shared(service: Service, query: Callable[..., T], *arguments: Hashable, seco
     key = (query, arguments)
     with _slots_lock:
         slots = _slots.setdefault(service, OrderedDict())
-        slot = slots[key] = slots.pop(key, None) or _Slot()
+        slot = slots.setdefault(key, _Slot())
+        slots.move_to_end(key)
         while len(slots) > MAX_KEPT:
             slots.popitem(last=False)
     with slot.lock:

@@ -12,6 +12,7 @@ from tailwatch.series import (
     balance,
     choices,
     collectives,
+    fabric,
     findings,
     gpus,
     overview,
@@ -26,6 +27,7 @@ from tailwatch.series.reuse import shared
 from tailwatch.series.rows import Rows
 from tailwatch_dashboards.queries import ANY
 from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.reports.results import Gap
 
 router = APIRouter(prefix="/api/v1/series", tags=["series"])
 
@@ -141,7 +143,7 @@ def gpu_series(service: ServiceDep, grid: GridDep, job: Job) -> Any:
 @router.get("/fabric", response_model=Rows[models.FabricPoint])
 def fabric_series(service: ServiceDep, grid: GridDep, device: Device) -> Any:
     """Counts over all ports; utilisation, queue and pause of the worst one."""
-    return _typed(models.FabricPoint, shared(service, ports.totals, grid, device))
+    return _typed(models.FabricPoint, shared(service, fabric.totals, grid, device))
 
 
 @router.get("/worst-ports", response_model=Rows[models.Port])
@@ -150,7 +152,7 @@ def worst_ports(
     span: RangeDep,
     device: Device,
     worst_by: ports.WorstBy = "pause",
-    limit: Annotated[int, Query(ge=1, le=500)] = 20,
+    limit: Annotated[int, Query(ge=1, le=500)] = ports.USUAL_LIMIT,
 ) -> Any:
     """Ports by their mean over the range, worst first."""
     return _typed(models.Port, shared(service, ports.worst, span, device, None, worst_by, limit))
@@ -212,6 +214,12 @@ def variable_choices(
 def own_health(service: ServiceDep) -> Any:
     """One row: lag, rejects and disk."""
     return _typed(models.OwnHealth, shared(service, overview.own_health))
+
+
+@router.get("/gaps", response_model=Rows[Gap])
+def gap_rows(service: ServiceDep) -> Any:
+    """The coverage report's gaps. On a large cluster they are up to five minutes old."""
+    return _typed(Gap, shared(service, overview.gaps, seconds=300))
 
 
 @router.get("/sources", response_model=Rows[models.SourceRow])

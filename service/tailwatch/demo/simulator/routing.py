@@ -34,7 +34,7 @@ def gpus_of(job: Job, wiring: Wiring) -> Ints:
     hosts = np.array(sorted(job.hosts))
     pod, leaf = np.divmod(wiring.leaf_of[hosts * fabric.gpus_per_host], wiring.leaves_per_pod)
     hosts = hosts[np.lexsort((pod, leaf, hosts % fabric.hosts_per_leaf))]
-    return (hosts[:, None] * fabric.gpus_per_host + np.arange(fabric.gpus_per_host)).ravel()
+    return np.ravel(hosts[:, None] * fabric.gpus_per_host + np.arange(fabric.gpus_per_host))
 
 
 def route(wiring: Wiring, gpus: Ints, ring: bool, faults: Mapping[Fault, float]) -> Routes:

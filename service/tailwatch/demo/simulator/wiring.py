@@ -38,7 +38,7 @@ class Wiring:
         self.ports = pl.concat(ends)[number // 2 + number % 2 * self.links.height]
 
     def nic(self, plane: Ints, gpu: Ints) -> Ints:
-        return 2 * (plane * self.fabric.gpus + gpu)
+        return np.asarray(2 * (plane * self.fabric.gpus + gpu))
 
     def uplink(self, plane: Ints, leaf: Ints, spine: Ints) -> Ints:
         return 2 * (self._first_uplink + (plane * self.leaves + leaf) * self.fabric.uplinks + spine)
