@@ -86,7 +86,7 @@ class Bench:
             "lost_gpu_seconds": 7200.0,
             "cause": "pfc_storm",
             "confidence": 0.9,
-            "summary": "Transfers are slow.",
+            "summary": "llm slowed up to 1.80 times by a pause storm from node7 mlx5_0",
             "culprits": [culprit],
             "evidence": [Evidence(summary="node7 paused leaf2 for 41% of the time")],
         }

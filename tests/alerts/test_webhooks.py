@@ -11,6 +11,7 @@ from tailwatch.alerts.webhooks import WebhookSender
 from tailwatch.clock import utc_now
 from tailwatch.config import load_settings
 from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.incidents.results import Evidence
 from tests.alerts.bench import Bench, finding, webhook_server
 from tests.support.programs import wait_for
 from tests.support.service import SetClock, serving
@@ -97,7 +98,7 @@ def test_a_mistaken_address_is_refused_without_repeating_it(alerts):
 def test_names_stay_text_in_slack_and_fit_its_limits(make_bench, hook):
     bench = make_bench(webhooks=[{"url": hook.url, "format": "slack"}])
     name = "<!channel> *bold* <http://evil.example|click>" + "&" * 4000
-    bench.put("incidents", bench.incident(jobs=[name], summary=name))
+    bench.put("incidents", bench.incident(summary=name, evidence=[Evidence(summary=name)]))
     with sender_of(bench) as sender:
         sender.send()
     [message] = hook.bodies
@@ -107,7 +108,7 @@ def test_names_stay_text_in_slack_and_fit_its_limits(make_bench, hook):
     assert {block["text"]["type"] for block in blocks} == {"plain_text"}
     assert "<" not in json.dumps([message["text"], blocks])
     assert len(blocks[0]["text"]["text"]) <= 150
-    assert blocks[1]["text"]["text"].endswith("&amp;…")
+    assert blocks[2]["text"]["text"].endswith("&amp;…")
     assert "|Tailwatch>" in context["elements"][0]["text"]
     assert "bold" not in json.dumps(context)
 

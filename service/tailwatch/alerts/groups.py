@@ -46,7 +46,7 @@ def regrouped(
     homes = {member: alert.id for alert in known.values() for member in alert.members}
     starts = {alert.id: (alert.cause, alert.start) for alert in known.values()}
     groups: dict[str, list[Member]] = {id: [] for id in known}
-    for member in sorted(members, key=lambda member: (member.start, member.id)):
+    for member in sorted(members, key=lambda member: (member.start, member.name, member.id)):
         near = (
             id for id, (cause, start) in starts.items() if cause == member.cause and abs(member.start - start) <= window
         )

@@ -5,21 +5,8 @@ from collections.abc import Collection, Sequence
 from tailwatch.alerts.model import Alert
 from tailwatch.alerts.wording import abridged, alert_id, cost, listed
 from tailwatch_pipelines.history import LATEST
-from tailwatch_pipelines.incidents.results import Cause, Culprit, Incident
+from tailwatch_pipelines.incidents.results import Cause, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
-
-CAUSE_TITLES: dict[Cause, str] = {
-    "pfc_storm": "a PFC storm",
-    "congestion": "congestion",
-    "ecmp_imbalance": "unbalanced paths",
-    "link_errors": "link errors",
-    "link_degraded": "a degraded link",
-    "link_down": "a dead link",
-    "straggler": "a straggler",
-    "hang": "a hang",
-    "change": "a change",
-    "unexplained": "an unexplained cause",
-}
 
 
 def incident_alerts(incidents: Sequence[Incident], known: Sequence[Alert], taken: Collection[str]) -> list[Alert]:
@@ -48,14 +35,15 @@ def _is_about(alert: Alert, incident: Incident) -> bool:
 
 def _alert(id: str, incident: Incident) -> Alert:
     origins = [culprit for culprit in incident.culprits if culprit.role == "origin" and culprit.device]
+    confidence = f" Confidence in the cause: {incident.confidence:.0%}." if incident.confidence else ""
     alert = Alert(
         id=id,
         kind="incident",
         state="firing",
         severity="critical",
         start=incident.start,
-        title=_title(incident),
-        summary=f"{incident.summary.rstrip('.') or _title(incident)}. Cost: {cost(incident.lost_gpu_seconds)}.",
+        title=incident.summary or f"{listed(incident.jobs)}: {incident.cause}",
+        summary=f"It has cost {cost(incident.lost_gpu_seconds)}.{confidence}",
         cause=incident.cause,
         evidence=abridged([evidence.summary for evidence in incident.evidence]),
         runbook=_next_steps(incident.cause),
@@ -69,21 +57,7 @@ def _alert(id: str, incident: Incident) -> Alert:
     return alert.resolved(incident.end, "The slowdown ended.") if incident.end else alert
 
 
-def _title(incident: Incident) -> str:
-    jobs = listed(incident.jobs)
-    where = f" at {_name(incident.culprits[0])}" if incident.culprits and _name(incident.culprits[0]) else ""
-    if incident.cause == "hang":
-        return f"{jobs} stopped by a hang{where}"
-    factor = f" {incident.slowdown:.2f}x" if incident.slowdown else ""
-    return f"{jobs} slowed{factor} by {CAUSE_TITLES[incident.cause]}{where}"
-
-
 def _next_steps(cause: Cause) -> str:
     """Spelled out, as whoever is paged may have neither a browser nor a token to hand."""
     runbook = RUNBOOKS[cause]
     return " ".join([*runbook.check, runbook.drain])
-
-
-def _name(culprit: Culprit) -> str:
-    rank = None if culprit.rank is None else f"rank {culprit.rank}"
-    return " ".join(filter(None, [culprit.device, culprit.port, rank]))

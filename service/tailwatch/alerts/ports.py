@@ -13,10 +13,12 @@ from tailwatch_pipelines.incidents.results import Event, Incident
 
 End = tuple[str, str | None]
 
-# What a storm or a bad link does to the healthy ports around it.
-SYMPTOMS = ("pause", "pfc", "congestion", "drop", "queue", "ecn", "retransmit", "wait")
+# Healthy ports show these too, when they pass on the pauses of a fault further down.
+SYMPTOMS = ("pause_storm", "pfc_watchdog")
+KIND_TITLES = {"pfc_watchdog": "PFC watchdog", "gpu_xid": "XID error"}
 HOST_CAUSES = ("straggler", "hang", "change", "unexplained")
-RUNBOOK = "No job is slowed by it yet. Check the port, its peer and the cable, and drain it before a job lands on it."
+PORT_RUNBOOK = "No slowdown is put down to it. Check the port, its peer and the cable before a job comes to need them."
+GPU_RUNBOOK = "Look the XID up in NVIDIA's catalogue, and run `dcgmi diag` on the host before its next job."
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class _Group:
 
 def port_alerts(events: Sequence[Event], known: Sequence[Alert], around: Surroundings) -> list[Alert]:
     """`events` must hold every member of `known`. An event that has paged someone stays in its alert."""
-    paged = {member: _group for alert in known if alert.live for _group in [_Group(alert)] for member in alert.members}
+    paged: dict[str, _Group] = {}
+    for alert in known:
+        paged |= dict.fromkeys(alert.members if alert.live else (), _Group(alert))
     listed_in = {member: alert for alert in known if not alert.live for member in alert.members}
     window = timedelta(seconds=around.options.group_seconds)
     hold = timedelta(seconds=around.options.event_hold_seconds)
@@ -79,7 +83,7 @@ def _identified(groups: Sequence[_Group], listed_in: Mapping[str, Alert]) -> dic
 
 
 def _is_symptom(event: Event) -> bool:
-    return any(word in event.kind for word in SYMPTOMS)
+    return event.kind in SYMPTOMS
 
 
 def _explains(incident: Incident, event: Event, around: Surroundings) -> bool:
@@ -111,11 +115,11 @@ def _alert(id: str, group: _Group, around: Surroundings) -> Alert:
         kind="port",
         state="firing",
         start=events[0].start,
-        title=f"{kind.replace('_', ' ').capitalize()} on {listed(names, 2)}",
+        title=f"{KIND_TITLES.get(kind) or kind.replace('_', ' ').capitalize()} on {listed(names, 2)}",
         summary=events[0].summary if len(events) == 1 else f"{len(events):,} events. The first: {events[0].summary}",
         cause=kind,
         evidence=abridged([event.summary for event in events]) if len(events) > 1 else [],
-        runbook=RUNBOOK,
+        runbook=PORT_RUNBOOK if events[0].port else GPU_RUNBOOK,
         places=[list(ends) for ends in sorted({tuple(sorted({d for d, _ in around.link(e)})) for e in events})],
         members=[event.id for event in events],
         last_seen=last_seen,

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import hashlib
+import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
@@ -51,9 +52,14 @@ def hash_source(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
+@cache
+def _plotly_styles() -> str:
+    """Plotly adds an empty style element, which it fills through the object model, and one for its maps."""
+    return " ".join(map(hash_source, ["", *re.findall(r"textContent=`(\.maplibregl[^`]*)`", asset(PLOTLY).text)]))
+
+
 def security_policy(scripts: str, styles: str, connections: str) -> str:
-    # Plotly adds an empty style element, and fills it through the object model.
     return (
-        f"default-src 'none'; script-src {scripts}; style-src {styles} {hash_source('')}; connect-src {connections}; "
+        f"default-src 'none'; script-src {scripts}; style-src {styles} {_plotly_styles()}; connect-src {connections}; "
         "img-src 'self' data:; base-uri 'none'; form-action 'none'"
     )

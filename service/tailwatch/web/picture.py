@@ -42,7 +42,8 @@ def _tail(incident: Incident, history: History, rows_a_second: float) -> list[Se
     times = [time for evidence in incident.evidence for series in evidence.series for time in series.times]
     if not times or not rows_a_second:
         return []
-    span = Span(min(times), max(times) + timedelta(seconds=1))
+    # It goes on past the end, to show the recovery.
+    span = Span(min(times), max(times) + (max(times) - min(times)) / 8 + timedelta(seconds=1))
     step = max(timedelta(seconds=span.seconds // MOST_POINTS + 1), timedelta(seconds=2))
     share = MOST_ROWS / (rows_a_second * span.seconds)
     starts = (span.start + step * number for number in range(int(span.seconds / step.total_seconds()) + 1))
@@ -50,6 +51,8 @@ def _tail(incident: Incident, history: History, rows_a_second: float) -> list[Se
     jobs = sorted(incident.jobs, key=lambda job: -incident.lost_gpu_seconds_by_job.get(job, 0))[:MOST_JOBS]
     columns = ["time", *SHAPE, "duration_us"]
     rows = pl.concat(history.read("collectives", piece, columns=columns, where={"job": jobs}) for piece in pieces)
+    if rows.is_empty():
+        return []
     # Durations of different sizes are not comparable, so each job is shown by one.
     shapes = rows.group_by(SHAPE).agg(pl.col("duration_us").sum()).sort("duration_us", *SHAPE, descending=True)
     costliest = shapes.unique("job", keep="first", maintain_order=True).select(SHAPE)
@@ -59,8 +62,10 @@ def _tail(incident: Incident, history: History, rows_a_second: float) -> list[Se
 def _p99(rows: pl.DataFrame, span: Span, step: timedelta) -> Series:
     job, op = rows.select("job", "op").row(0)
     step_us = max(step.total_seconds(), span.seconds * ROWS_A_POINT / rows.height) * 1e6
-    point = (pl.col("time") - span.start).dt.total_microseconds() // step_us
-    points = rows.group_by(point=point).agg(pl.col("time").mean(), p99=pl.col("duration_us").quantile(0.99) / 1e6)
-    times, values = points.sort("time").select("time", "p99")
+    point = ((pl.col("time") - span.start).dt.total_microseconds() // step_us).cast(pl.Int64)
+    p99 = dict(rows.group_by(point).agg(pl.col("duration_us").quantile(0.99) / 1e6).iter_rows())
+    # Where nothing finished there is a gap, not a line.
+    points = range(min(p99), max(p99) + 1)
+    times = [span.start + timedelta(microseconds=(point + 0.5) * step_us) for point in points]
     name = f"{job}: {op} p99 over its ranks"
-    return Series(name=name, kind="collectives", unit="s", times=times.to_list(), values=values.to_list())
+    return Series(name=name, kind="collectives", unit="s", times=times, values=[p99.get(point) for point in points])

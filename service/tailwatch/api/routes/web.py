@@ -10,7 +10,6 @@ from tailwatch_pipelines.incidents.results import Incident
 router = APIRouter()
 
 HEADERS = {
-    "Content-Security-Policy": security_policy("'self'", "'self'", "'self'") + "; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
@@ -33,7 +32,8 @@ def static_file(name: str, request: Request) -> Response:
     if not is_asset(name):
         raise HTTPException(404, "there is no such file")
     file = asset(name)
-    headers = HEADERS | {"ETag": file.etag}
+    policy = security_policy("'self'", "'self'", "'self'") + "; frame-ancestors 'none'"
+    headers = HEADERS | {"Content-Security-Policy": policy, "ETag": file.etag}
     if request.headers.get("if-none-match") == file.etag:
         return Response(status_code=304, headers=headers)
     if "gzip" in request.headers.get("accept-encoding", ""):

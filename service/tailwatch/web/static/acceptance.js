@@ -6,17 +6,22 @@ import { address, badge, bullets, card, emptyState, h, heading, listCard, table 
 import { listed, microseconds, number, percent, period, size, words } from "./format.js";
 
 const VERDICT_TONES = { fail: "bad", inconclusive: "warn", pass: "good" };
-const EXAMPLE = '[[collectives]]\nop = "AllReduce"\nmax_p99_us = 500000\n\n[[budgets]]\nmax_drops_per_hour = 0\nmax_flaps_per_hour = 0\n';
+const EXAMPLE =
+  '[[collectives]]\nop = "AllReduce"\nmax_p99_us = 500000\n\n[[budgets]]\nmax_drops_per_hour = 0\nmax_flaps_per_hour = 0\n';
 // A larger grid cannot be read; the slow nodes and groups are listed all the same.
 const MOST_HOSTS_IN_GRID = 64;
 
 const verdictBadge = (verdict) => badge(words(verdict), VERDICT_TONES[verdict]);
 
 function criteriaForm(query, problem) {
-  const text = h("textarea", { name: "criteria", rows: 8, spellcheck: "false" }, query.criteria ?? EXAMPLE);
+  const text = h("textarea", { name: "criteria", rows: 7, spellcheck: "false" }, query.criteria ?? EXAMPLE);
   const fields = [
     h("label", "Limits, in TOML", text),
-    h("div.columns", field("From", { name: "from", value: query.from, placeholder: "the latest data" }, "ISO 8601 or epoch time"), field("To", { name: "to", value: query.to }, "The same")),
+    h(
+      "div.columns",
+      field("From", { name: "from", value: query.from, placeholder: "the latest data" }, "ISO 8601 or epoch time"),
+      field("To", { name: "to", value: query.to }, "ISO 8601 or epoch time"),
+    ),
     problem && h("p.problem", { role: "alert" }, problem),
   ];
   function check(values) {
@@ -48,18 +53,43 @@ function pairGrid(sweep) {
     const shade = Math.min(55, Math.max(0, 150 * (1 - speed / sweep.healthy_busbw_gbs)));
     return h("td", { style: { background: `color-mix(in srgb, var(--bad) ${shade}%, var(--sunken))` } }, number(speed));
   }
-  const head = h("thead", h("tr", h("td", "GB/s"), hosts.map((host) => h("th", { scope: "col" }, host))));
-  const body = h("tbody", hosts.map((a) => h("tr", h("th", { scope: "row" }, a), hosts.map((b) => cell(a, b)))));
-  return h("div.scroll", { tabindex: 0, role: "group", "aria-label": "Bus bandwidth of each pair" }, h("table.matrix", head, body));
+  const head = h(
+    "thead",
+    h(
+      "tr",
+      h("td", "GB/s"),
+      hosts.map((host) => h("th", { scope: "col" }, host)),
+    ),
+  );
+  const body = h(
+    "tbody",
+    hosts.map((a) =>
+      h(
+        "tr",
+        h("th", { scope: "row" }, a),
+        hosts.map((b) => cell(a, b)),
+      ),
+    ),
+  );
+  return h(
+    "div.scroll",
+    { tabindex: 0, role: "group", "aria-label": "Bus bandwidth of each pair" },
+    h("table.matrix", head, body),
+  );
 }
 
 function sweepCard(sweep) {
   const facts = [
     `A healthy pair reaches ${number(sweep.healthy_busbw_gbs)} GB/s.`,
     ...sweep.slow_nodes.map((node) => `${node.hosts.join(" or ")} is ${percent(node.shortfall)} slow.`),
-    sweep.groups.length > 0 && `The nodes fall into ${sweep.groups.length} groups, with ${number(sweep.between_groups_busbw_gbs)} GB/s between them.`,
+    sweep.groups.length > 0 &&
+      `The nodes fall into ${sweep.groups.length} groups, with ${number(sweep.between_groups_busbw_gbs)} GB/s between them.`,
   ];
-  return card(`Pairwise sweep: ${sweep.op}`, bullets(facts.filter(Boolean)), sweep.hosts.length <= MOST_HOSTS_IN_GRID && pairGrid(sweep));
+  return card(
+    `Pairwise sweep: ${sweep.op}`,
+    bullets(facts.filter(Boolean)),
+    sweep.hosts.length <= MOST_HOSTS_IN_GRID && pairGrid(sweep),
+  );
 }
 
 const sizeTable = (sizes) =>
@@ -76,14 +106,44 @@ const sizeTable = (sizes) =>
 
 const reportCards = (report) => [
   report.outcomes.length
-    ? h("section.card", h("div.row", h("h2", "Result"), verdictBadge(report.verdict), report.start && h("span.muted", period(report.start, report.end))), outcomeTable(report.outcomes))
-    : h("section.card", emptyState("Nothing was judged", "Set limits above and press Check. Nothing passes on no data.")),
+    ? h(
+        "section.card",
+        h(
+          "div.row",
+          h("h2", "Result"),
+          verdictBadge(report.verdict),
+          report.start && h("span.muted", period(report.start, report.end)),
+        ),
+        outcomeTable(report.outcomes),
+      )
+    : h(
+        "section.card",
+        emptyState("Nothing was judged", "Set limits above and press Check. Nothing passes on no data."),
+      ),
   report.sweeps.map(sweepCard),
   report.sizes.length > 0 && card("Measured", sizeTable(report.sizes)),
   h(
     "div.columns",
-    report.versions.length > 0 && card("Versions", table(report.versions, ["What", (one) => one.key], ["Version", (one) => one.value], ["On", (one) => listed(one.devices), "wide"])),
-    report.placements.length > 0 && card("Placement", table(report.placements, ["Job", (one) => one.job, "wide"], ["Hosts", (one) => listed(one.hosts)], ["Leaves", (one) => listed(one.leaves)])),
+    report.versions.length > 0 &&
+      card(
+        "Versions",
+        table(
+          report.versions,
+          ["What", (one) => one.key],
+          ["Version", (one) => one.value],
+          ["On", (one) => listed(one.devices), "wide"],
+        ),
+      ),
+    report.placements.length > 0 &&
+      card(
+        "Placement",
+        table(
+          report.placements,
+          ["Job", (one) => one.job, "wide"],
+          ["Hosts", (one) => listed(one.hosts)],
+          ["Leaves", (one) => listed(one.leaves)],
+        ),
+      ),
   ),
   report.outcomes.length > 0 && listCard("Notes", report.notes),
 ];

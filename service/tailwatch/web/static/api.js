@@ -24,11 +24,17 @@ export function keepToken(token, beyondThisTab) {
 export async function send(method, path, body) {
   const headers = body ? { "Content-Type": "application/json" } : {};
   // A header holds bytes, and the service compares them as UTF-8.
-  if (storedToken()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(storedToken()))}`;
+  if (storedToken())
+    headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(storedToken()))}`;
   let response;
   try {
     // Relative, so that the page also works under a proxy's sub-path.
-    response = await fetch(`api/v1/${path}`, { method, headers, body: body && JSON.stringify(body), cache: "no-store" });
+    response = await fetch(`api/v1/${path}`, {
+      method,
+      headers,
+      body: body && JSON.stringify(body),
+      cache: "no-store",
+    });
   } catch {
     throw new ApiError(0, "Tailwatch cannot be reached.");
   }

@@ -13,7 +13,18 @@ import { incidentList, oneIncident, oneVerdict, verdictList } from "./results.js
 
 const REFRESH_MS = 10_000;
 const FOCUSABLE = "a, button, summary, select, [tabindex]";
-const LISTS = new Map(Object.entries({ "": overview, incidents: incidentList, regressions: verdictList, alerts: alertList, coverage, audit, bottleneck, acceptance }));
+const LISTS = new Map(
+  Object.entries({
+    "": overview,
+    incidents: incidentList,
+    regressions: verdictList,
+    alerts: alertList,
+    coverage,
+    audit,
+    bottleneck,
+    acceptance,
+  }),
+);
 const DETAILS = new Map(Object.entries({ incidents: oneIncident, regressions: oneVerdict, alerts: oneAlert }));
 
 const [main, notice, signOut] = ["view", "notice", "sign-out"].map((id) => document.getElementById(id));
@@ -35,17 +46,33 @@ function tokenForm() {
     field("Token", { name: "token", type: "password", required: true, autocomplete: "current-password" }),
     h("label.inline", h("input", { name: "remember", type: "checkbox" }), "Remember it in this browser"),
   ];
-  const hint = h("p.muted", ticked("The read token shows everything. `TAILWATCH_TOKEN` may also acknowledge and silence."));
-  return message("This Tailwatch needs a token", hint, form(fields, h("button.primary", "Open"), ({ token, remember }) => {
-    keepToken(token.trim(), Boolean(remember));
-    navigate();
-  }));
+  const hint = h(
+    "p.muted",
+    ticked("The read token shows everything. `TAILWATCH_TOKEN` may also acknowledge and silence."),
+  );
+  return message(
+    "This Tailwatch needs a token",
+    hint,
+    form(fields, h("button.primary", "Open"), ({ token, remember }) => {
+      keepToken(token.trim(), Boolean(remember));
+      navigate();
+    }),
+  );
 }
 
 function failure(error) {
   if (error.status === 401 || (error.status === 403 && storedToken())) return tokenForm();
-  if (error.status === 404) return message("Not found", h("p.muted", "Later data may have withdrawn it, or joined it to another."), h("a", { href: "#/" }, "Go to the overview"));
-  return message("This view could not be loaded", h("p.problem", error.message), h("div", h("button", { type: "button", onclick: reload }, "Try again")));
+  if (error.status === 404)
+    return message(
+      "Not found",
+      h("p.muted", "Later data may have withdrawn it, or joined it to another."),
+      h("a", { href: "#/" }, "Go to the overview"),
+    );
+  return message(
+    "This view could not be loaded",
+    h("p.problem", error.message),
+    h("div", h("button", { type: "button", onclick: reload }, "Try again")),
+  );
 }
 
 function replaceView(content) {
@@ -106,7 +133,8 @@ function refresh() {
 async function navigate({ isFirst = false } = {}) {
   const { name, view } = route();
   document.title = view ? `${view.title} · Tailwatch` : "Tailwatch";
-  for (const link of document.querySelectorAll("header nav a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+  for (const link of document.querySelectorAll("header nav a"))
+    link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   main.setAttribute("aria-busy", "true");
   if (!(await show())) return;
   scrollTo(0, 0);

@@ -1,6 +1,6 @@
 // Plotly, in the page's colours. It is large, so it is fetched when the first chart needs it.
 
-import { h } from "./dom.js";
+import { fill, h } from "./dom.js";
 
 const SERIES_COLOURS = 8;
 const drawings = new WeakMap();
@@ -30,6 +30,7 @@ export const axis = (options = {}) => ({
   linecolor: colour("line"),
   zeroline: false,
   automargin: true,
+  ticklabelstandoff: 4,
   ...options,
 });
 
@@ -50,13 +51,23 @@ async function draw(element) {
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { family: getComputedStyle(element).fontFamily, size: 12, color: colour("muted") },
-      hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") }, namelength: 48 },
+      hoverlabel: {
+        bgcolor: colour("card"),
+        bordercolor: colour("line"),
+        font: { color: colour("text") },
+        namelength: 48,
+      },
       margin: { l: 8, r: 12, t: 8, b: 8 },
       showlegend: false,
       // On a phone a drag must scroll the page.
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     };
-    await library.react(element, traces, { ...common, ...layout }, { displayModeBar: false, responsive: true, showTips: false });
+    await library.react(
+      element,
+      traces,
+      { ...common, ...layout },
+      { displayModeBar: false, responsive: true, showTips: false },
+    );
     element.on("plotly_relayout", (change) => element.toggleAttribute("data-zoomed", "xaxis.range[0]" in change));
   } catch (error) {
     element.replaceChildren(h("p.problem", error.message));
@@ -67,4 +78,23 @@ export function discardCharts(within) {
   for (const element of within.querySelectorAll(".chart")) window.Plotly?.purge(element);
 }
 
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => document.querySelectorAll(".chart").forEach(draw));
+/** A card whose chart shows one of several things. Each option is [name, what `draw` takes]. */
+export function choiceCard(title, label, options, draw) {
+  const body = h("div.stack");
+  function show(index) {
+    discardCharts(body);
+    fill(body, draw(options[index][1]));
+  }
+  const picker = h(
+    "select",
+    { "aria-label": label, onchange: ({ target }) => show(target.selectedIndex) },
+    options.map(([name]) => h("option", name)),
+  );
+  show(0);
+  const choice = options.length > 1 ? picker : h("span.muted.small", options[0][0]);
+  return h("section.card", h("div.row.spread", h("h2", title), choice), body);
+}
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () =>
+  document.querySelectorAll(".chart").forEach(draw),
+);

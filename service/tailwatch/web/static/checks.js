@@ -11,9 +11,16 @@ const SHARES = [
   ["local_communication", "Collectives within a node", "var(--series-2)"],
   ["idle", "Idle", "var(--series-7)"],
 ];
-const BOUNDS = { compute: "Compute", memory: "Memory bandwidth", input: "Input pipeline", communication: "Communication", unknown: "Cannot tell" };
+const BOUNDS = {
+  compute: "Compute",
+  memory: "Memory bandwidth",
+  input: "Input pipeline",
+  communication: "Communication",
+  unknown: "Cannot tell",
+};
 
 const withFix = ({ message, fix }) => [message, h("div.muted", h("strong", "Fix: "), ticked(fix))];
+const subtitle = (text, { start, end }) => h("p.muted", text, start && ` · ${period(start, end)}`);
 const seconds = (value) => (value == null ? MISSING : `${number(value)} s`);
 const gbps = (value) => (value == null ? MISSING : `${number(value)} Gb/s`);
 
@@ -21,31 +28,46 @@ export const coverage = {
   title: "Coverage",
   load: () => get("coverage"),
   render: (report) => [
-    heading("Coverage", h("p.muted", "What is and is not measured, mapped and in time. ", report.start && period(report.start, report.end))),
+    heading("Coverage", subtitle("What is and is not measured, mapped and in time", report)),
     figures(
-      { label: "GPUs mapped to a port", value: report.gpus ? `${number(report.mapped_gpus)} of ${number(report.gpus)}` : MISSING, tone: report.mapped_gpus < report.gpus ? "warn" : "" },
+      {
+        label: "GPUs mapped to a port",
+        value: report.gpus ? `${number(report.mapped_gpus)} of ${number(report.gpus)}` : MISSING,
+        tone: report.mapped_gpus < report.gpus ? "warn" : "",
+      },
       { label: "Devices", value: number(report.devices) },
       { label: "Gaps", value: number(report.gaps.length), tone: report.gaps.length ? "warn" : "" },
     ),
-    card("Gaps", report.gaps.length ? table(report.gaps, ["", (gap) => badge(words(gap.kind), "warn")], ["What is missing", withFix, "wide"]) : emptyState("No gaps")),
+    card(
+      "Gaps",
+      report.gaps.length
+        ? table(report.gaps, ["", (gap) => badge(words(gap.kind), "warn")], ["What is missing", withFix, "wide"])
+        : emptyState("No gaps", "Everything that the analyses use is arriving."),
+    ),
     h(
       "div.columns",
       report.sampling.length > 0 &&
-        card("Sampling", table(
-          report.sampling,
-          ["Signal", (one) => capitalised(one.signal), "wide"],
-          ["Devices", (one) => number(one.devices), "number"],
-          ["Sent every", (one) => seconds(one.interval_seconds), "number"],
-          ["Renewed every", (one) => seconds(one.refresh_seconds), "number"],
-        )),
+        card(
+          "Sampling",
+          table(
+            report.sampling,
+            ["Signal", (one) => capitalised(one.signal), "wide"],
+            ["Devices", (one) => number(one.devices), "number"],
+            ["Sent every", (one) => seconds(one.interval_seconds), "number"],
+            ["Renewed every", (one) => seconds(one.refresh_seconds), "number"],
+          ),
+        ),
       report.collectives.length > 0 &&
-        card("Collective records", table(
-          report.collectives,
-          ["Job", (one) => one.job, "wide"],
-          ["Received", (one) => number(one.records), "number"],
-          ["Expected", (one) => number(one.expected), "number"],
-          ["Share", (one) => percent(one.share), "number"],
-        )),
+        card(
+          "Collective records",
+          table(
+            report.collectives,
+            ["Job", (one) => one.job, "wide"],
+            ["Received", (one) => number(one.records), "number"],
+            ["Expected", (one) => number(one.expected), "number"],
+            ["Share", (one) => percent(one.share), "number"],
+          ),
+        ),
     ),
   ],
 };
@@ -54,7 +76,12 @@ function findingCards(findings) {
   const titleOf = (finding) => finding.title || words(finding.check);
   return [...new Set(findings.map(titleOf))].map((title) => {
     const own = findings.filter((finding) => titleOf(finding) === title);
-    const head = h("div.row", h("h2", capitalised(title)), badge(words(own[0].check), "warn"), h("span.muted", counted(own.length, "finding")));
+    const head = h(
+      "div.row",
+      h("h2", capitalised(title)),
+      badge(words(own[0].check), "warn"),
+      h("span.muted", counted(own.length, "finding")),
+    );
     return h("section.card.warn", head, table(own, ["Finding and fix", withFix, "wide"]));
   });
 }
@@ -87,7 +114,12 @@ export const audit = {
       ),
     findingCards(report.findings),
     !report.findings.length &&
-      h("section.card", report.links ? emptyState("No findings", "Every check that had its data passed.") : emptyState("The cabling is not known", "Send LLDP, `ibnetdiscover` output or a `links` file.")),
+      h(
+        "section.card",
+        report.links
+          ? emptyState("No findings", "Every check that had its data passed.")
+          : emptyState("The cabling is not known", "Send LLDP, `ibnetdiscover` output or a `links` file."),
+      ),
     report.leaves.length > 0 && card("Oversubscription", capacityTable(report.leaves)),
     listCard("Not checked", report.not_checked.map(capitalised)),
   ],
@@ -95,22 +127,42 @@ export const audit = {
 
 function jobCard(job, fasterNetwork) {
   const shares = SHARES.filter(([key]) => job.shares[key] != null);
-  const about = [job.gpus && counted(job.gpus, "GPU"), job.nodes && counted(job.nodes, "node"), job.basis === "trace" ? "from a trace" : "estimated"];
+  const about = [
+    job.gpus && counted(job.gpus, "GPU"),
+    job.nodes && counted(job.nodes, "node"),
+    job.basis === "trace" ? "from a trace" : "estimated",
+  ];
   const { traffic } = job;
   return h(
     "section.card",
-    h("div.row", h("h2", job.job), badge(BOUNDS[job.bound], job.bound === "communication" ? "warn" : ""), h("span.muted.small", about.filter(Boolean).join(", "))),
+    h(
+      "div.row",
+      h("h2", job.job),
+      badge(BOUNDS[job.bound], job.bound === "communication" ? "warn" : ""),
+      h("span.muted.small", about.filter(Boolean).join(", ")),
+    ),
     h("p", job.summary),
     shares.length > 0 && [
-      bar(shares.map(([key, , colour]) => [job.shares[key], colour]), "tall"),
+      bar(
+        shares.map(([key, , colour]) => [job.shares[key], colour]),
+        "tall",
+      ),
       legend(shares.map(([key, label, colour]) => [`${label} ${percent(job.shares[key])}`, colour])),
     ],
     figures(
       { label: `With a ${fasterNetwork}× network`, value: ratio(job.speedup_faster_network), note: "speed-up at most" },
       { label: "With a perfect network", value: ratio(job.speedup_perfect_network), note: "speed-up at most" },
       { label: "SM activity", value: percent(job.sm_active), note: `DRAM ${percent(job.dram_active)}` },
-      traffic && { label: "Traffic for each GPU", value: gbps(traffic.mean_gbps), note: `peak ${gbps(traffic.peak_gbps)} of ${gbps(traffic.capacity_gbps)}` },
-      traffic?.checkpoint_peak_gbps != null && { label: "In checkpoints", value: gbps(traffic.checkpoint_mean_gbps), note: `peak ${gbps(traffic.checkpoint_peak_gbps)}` },
+      traffic && {
+        label: "Traffic for each GPU",
+        value: gbps(traffic.mean_gbps),
+        note: `peak ${gbps(traffic.peak_gbps)} of ${gbps(traffic.capacity_gbps)}`,
+      },
+      traffic?.checkpoint_peak_gbps != null && {
+        label: "In checkpoints",
+        value: gbps(traffic.checkpoint_mean_gbps),
+        note: `peak ${gbps(traffic.checkpoint_peak_gbps)}`,
+      },
     ),
     job.notes.length > 0 && h("div.muted.small", bullets(job.notes)),
   );
@@ -120,9 +172,12 @@ export const bottleneck = {
   title: "Bottleneck",
   load: (query) => get("bottleneck", rangeOf(query)),
   render: (report) => [
-    heading("Bottleneck", h("p.muted", "What bounds each job, and what a faster network could gain. ", report.start && period(report.start, report.end))),
+    heading("Bottleneck", subtitle("What bounds each job, and what a faster network could gain", report)),
     report.jobs.length
       ? report.jobs.map((job) => jobCard(job, report.faster_network))
-      : h("section.card", emptyState("No jobs in this period", "Send collectives, step timings or a profiler's trace.")),
+      : h(
+          "section.card",
+          emptyState("No jobs in this period", "Send collectives, step timings or a profiler's trace."),
+        ),
   ],
 };

@@ -4,7 +4,8 @@ import { address, h } from "./dom.js";
 
 const RANGE_HOURS = { "24 h": 24, "7 days": 168, "30 days": 720 };
 
-export const field = (label, attributes, hint) => h("label", label, h("input", attributes), hint && h("span.muted.small", hint));
+export const field = (label, attributes, hint) =>
+  h("label", label, h("input", attributes), hint && h("span.muted.small", hint));
 
 /** Ask the page to load its view again. */
 export const reload = () => window.dispatchEvent(new Event("reload"));
@@ -30,7 +31,10 @@ export function form(fields, buttons, submit) {
 }
 
 export function ask(title, action, fields, submit) {
-  const buttons = [h("button.primary", action), h("button", { type: "button", onclick: () => dialog.close() }, "Cancel")];
+  const buttons = [
+    h("button.primary", action),
+    h("button", { type: "button", onclick: () => dialog.close() }, "Cancel"),
+  ];
   const body = form([h("h2", title), fields], buttons, async (values) => {
     await submit(values);
     dialog.close();
@@ -54,7 +58,11 @@ export function rangeOf(query) {
 
 export const rangeChoices = (view, query) =>
   choices("Time range", [
-    ...Object.entries(RANGE_HOURS).map(([text, hours]) => [text, address(view, null, { hours }), Number(query.hours) === hours]),
+    ...Object.entries(RANGE_HOURS).map(([text, hours]) => [
+      text,
+      address(view, null, { hours }),
+      Number(query.hours) === hours,
+    ]),
     ["All", address(view), !query.hours && !query.from && !query.to],
   ]);
 

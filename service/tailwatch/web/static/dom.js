@@ -3,7 +3,8 @@
 const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
 const ROWS_AT_FIRST = 25;
 
-const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+const present = (children) =>
+  children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -33,12 +34,22 @@ export const heading = (title, ...below) => h("div.heading", h("h1", title), bel
 
 export const card = (title, ...body) => h("section.card", h("h2", title), body);
 
-export const emptyState = (title, ...hints) => h("div.empty", h("strong", title), hints.map((hint) => h("p", ticked(hint))));
+export const emptyState = (title, ...hints) =>
+  h(
+    "div.empty",
+    h("strong", title),
+    hints.map((hint) => h("p", ticked(hint))),
+  );
 
 /** Text of our own, whose `quoted` parts are commands. */
 export const ticked = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 
-export const bullets = (lines) => lines.length > 0 && h("ul", lines.map((line) => h("li", line)));
+export const bullets = (lines) =>
+  lines.length > 0 &&
+  h(
+    "ul",
+    lines.map((line) => h("li", line)),
+  );
 
 export const listCard = (title, lines) => lines.length > 0 && card(title, bullets(lines));
 
@@ -56,22 +67,38 @@ export function bar(parts, size = "") {
 }
 
 export const legend = (entries) =>
-  h("ul.legend", entries.map(([label, background]) => h("li", h("span.swatch", { style: { background } }), label)));
+  h(
+    "ul.legend",
+    entries.map(([label, background]) => h("li", h("span.swatch", { style: { background } }), label)),
+  );
 
 /** Each column is [title, row => content, kind], where the kind is "number", "tight" or "wide". */
 export function table(rows, ...wanted) {
   const columns = wanted.filter(Boolean);
   const cell = (row, [title, content, kind = ""]) =>
     h(`td.${kind}`, { "data-label": kind === "wide" ? null : title || null }, content(row));
-  const lines = (some) => some.map((row) => h("tr", columns.map((column) => cell(row, column))));
-  const head = h("thead", h("tr", columns.map(([title, , kind = ""]) => h(`th.${kind}`, { scope: "col" }, title))));
+  const lines = (some) =>
+    some.map((row) =>
+      h(
+        "tr",
+        columns.map((column) => cell(row, column)),
+      ),
+    );
+  const head = h(
+    "thead",
+    h(
+      "tr",
+      columns.map(([title, , kind = ""]) => h(`th.${kind}`, { scope: "col" }, title)),
+    ),
+  );
   const body = h("tbody", lines(rows.slice(0, ROWS_AT_FIRST)));
   function showAll({ target }) {
     for (const line of lines(rows.slice(ROWS_AT_FIRST))) body.append(line);
     target.closest(".scroll").setAttribute("data-expanded", "");
     target.remove();
   }
-  const more = rows.length > ROWS_AT_FIRST && h("button", { type: "button", onclick: showAll }, `Show all ${rows.length}`);
+  const more =
+    rows.length > ROWS_AT_FIRST && h("button", { type: "button", onclick: showAll }, `Show all ${rows.length}`);
   return h("div.scroll", h("table.stacking", head, body), more);
 }
 

@@ -35,7 +35,12 @@ function arranged(nodes) {
   rows.forEach((row, level) => {
     row.y = BOX_HEIGHT / 2 + 6 + level * ROW_HEIGHT;
     row.members.forEach((node, index) => {
-      boxes.set(node.name, { ...node, x: GUTTER + (width * (index + 0.5)) / row.members.length, y: row.y, width: row.boxWidth });
+      boxes.set(node.name, {
+        ...node,
+        x: GUTTER + (width * (index + 0.5)) / row.members.length,
+        y: row.y,
+        width: row.boxWidth,
+      });
     });
   });
   return { rows, boxes, width: GUTTER + width, height: rows.at(-1).y + BOX_HEIGHT / 2 + 10 };
@@ -50,7 +55,7 @@ function cableShape(cable, boxes) {
   const line = svg("path", { class: `cable ${cable.role}`, d: path }, svg("title", {}, cable.ports.join("\n") || ends));
   if (!edge || !cable.ports.length) return line;
   const turn = (Math.atan2(y2 - y1, x2 - x1) * 180) / Math.PI;
-  const transform = `translate(${(x1 + x2) / 2} ${(y1 + y2) / 2}) rotate(${turn})`;
+  const transform = `translate(${x1 + 0.7 * (x2 - x1)} ${y1 + 0.7 * (y2 - y1)}) rotate(${turn})`;
   return [line, svg("path", { class: `arrow ${cable.role}`, d: "M-6 -6L7 0L-6 6Z", transform })];
 }
 
@@ -66,7 +71,11 @@ function nodeShape({ name, role, x, y, width }) {
 
 export function fabricDrawing({ nodes, cables, omitted }) {
   const { rows, boxes, width, height } = arranged(nodes);
-  const named = (...roles) => listed(nodes.filter((node) => roles.includes(node.role)).map((node) => node.name), 8) || "none";
+  const named = (...roles) =>
+    listed(
+      nodes.filter((node) => roles.includes(node.role)).map((node) => node.name),
+      8,
+    ) || "none";
   const description = `The fabric. Origin: ${named("origin")}. Suspects: ${named("suspect")}. Victims: ${named("victim", "slowed")}.`;
   const style = { width: "100%", minWidth: `${0.8 * width}px`, maxWidth: `${1.15 * width}px` };
   const drawing = svg(
@@ -81,11 +90,20 @@ export function fabricDrawing({ nodes, cables, omitted }) {
     const origin = [...boxes.values()].find((box) => box.role === "origin");
     if (origin) frame.scrollLeft = (frame.scrollWidth * origin.x) / width - frame.clientWidth / 2;
   });
-  const used = new Set([...nodes.map((node) => node.role).filter((role) => role !== "on_path"), ...cables.map((cable) => cable.role)]);
+  const used = new Set([
+    ...nodes.map((node) => node.role).filter((role) => role !== "on_path"),
+    ...cables.map((cable) => cable.role),
+  ]);
   const keys = Object.entries(ROLE_LABELS).filter(([role]) => used.has(role));
-  const leftOut = Object.entries(omitted).map(([tier, count]) => `${tierName(tier).toLowerCase()}: ${count.toLocaleString("en-US")}`);
+  const leftOut = Object.entries(omitted).map(
+    ([tier, count]) => `${tierName(tier).toLowerCase()}: ${count.toLocaleString("en-US")}`,
+  );
   return [
     frame,
-    h("ul.legend", keys.map(([role, label]) => h("li", h(`span.swatch.${role}`), label)), leftOut.length > 0 && h("li", `Not drawn: ${leftOut.join(", ")}`)),
+    h(
+      "ul.legend",
+      keys.map(([role, label]) => h("li", h(`span.swatch.${role}`), label)),
+      leftOut.length > 0 && h("li", `Not drawn: ${leftOut.join(", ")}`),
+    ),
   ];
 }

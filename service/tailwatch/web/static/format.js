@@ -4,17 +4,23 @@ export const MISSING = "–";
 
 const known = (format) => (value) => (value == null ? MISSING : format(value));
 const rounded = (value) =>
-  value.toLocaleString("en-US", Math.abs(value) >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
+  value.toLocaleString(
+    "en-US",
+    Math.abs(value) >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 },
+  );
 
 function scaled(value, step, units) {
   let index = 0;
   while (index < units.length - 1 && value >= step ** (index + 1)) index += 1;
-  return `${rounded(value / step ** index)} ${units[index]}`;
+  return `${rounded(value / step ** index)}\u00a0${units[index]}`;
 }
 
 export const number = known(rounded);
 export const ratio = known((value) => `${value.toFixed(2)}×`);
-export const percent = known((share) => `${share > 0 && share < 0.01 ? "<1" : Math.round(100 * share)}%`);
+export const percent = known((share) => {
+  if (share > 0 && share < 0.01) return "<1%";
+  return share > 0.99 && share < 1 ? ">99%" : `${Math.round(100 * share)}%`;
+});
 export const size = known((bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]));
 export const microseconds = known((value) => scaled(value, 1000, ["µs", "ms", "s"]));
 export const gpuTime = known((seconds) =>
@@ -40,12 +46,19 @@ export const counted = (count, noun) => `${count.toLocaleString("en-US")} ${noun
 
 export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
-export const words = (name) => capitalised(name.replaceAll("_", " ").replace(/\b(pfc|ecmp|ecn|gpu|mtu|xid|fec|nccl)\b/g, (word) => word.toUpperCase()));
+export const words = (name) =>
+  capitalised(
+    name.replaceAll("_", " ").replace(/\b(pfc|ecmp|ecn|gpu|mtu|xid|fec|nccl)\b/g, (word) => word.toUpperCase()),
+  );
 
 export const listed = (names, most = 3) =>
   names.length > most ? `${names.slice(0, most).join(", ")} and ${names.length - most} more` : names.join(", ");
 
 export function place({ device, port, gpu, rank }) {
-  const parts = [device, port, !port && gpu != null && `GPU ${gpu}`, rank != null && `rank ${rank}`];
+  const parts = [
+    device,
+    port,
+    ...(port ? [] : [gpu != null && `GPU\u00a0${gpu}`, rank != null && `rank\u00a0${rank}`]),
+  ];
   return parts.filter(Boolean).join(" ");
 }

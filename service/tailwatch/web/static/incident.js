@@ -2,13 +2,28 @@
 
 import { address, badge, bullets, card, emptyState, figures, h, heading, listCard, table, ticked } from "./dom.js";
 import { fabricDrawing } from "./fabric.js";
-import { MISSING, capitalised, counted, duration, gpuTime, listed, moment, percent, period, place, ratio, secondsBetween, words } from "./format.js";
-import { timeline } from "./timeline.js";
+import {
+  MISSING,
+  capitalised,
+  duration,
+  gpuTime,
+  listed,
+  moment,
+  percent,
+  period,
+  place,
+  ratio,
+  secondsBetween,
+  words,
+} from "./format.js";
+import { timelineCard } from "./timeline.js";
 
+const EVIDENCE_AT_FIRST = 5;
 const CULPRIT_TONES = { origin: "bad", suspect: "warn", victim: "" };
 
 export function incidentTitle({ cause, culprits }) {
-  const what = cause === "unexplained" ? "Unexplained slowdown" : cause === "change" ? "Slowdown after a change" : words(cause);
+  const what =
+    cause === "unexplained" ? "Unexplained slowdown" : cause === "change" ? "Slowdown after a change" : words(cause);
   const where = culprits.length && cause !== "change" ? place(culprits[0]) : "";
   return where ? `${what} at ${where}` : what;
 }
@@ -20,7 +35,14 @@ const lasted = ({ start, end, last_seen }) => duration((end ?? last_seen) && sec
 export const incidentTable = (incidents) =>
   table(
     incidents,
-    ["Incident", (one) => [h("a", { href: address("incidents", one.id) }, incidentTitle(one)), h("div.muted.small", listed(one.jobs))], "wide"],
+    [
+      "Incident",
+      (one) => [
+        h("a", { href: address("incidents", one.id) }, incidentTitle(one)),
+        h("div.muted.small", listed(one.jobs)),
+      ],
+      "wide",
+    ],
     ["", incidentBadge],
     ["Began (UTC)", (one) => moment(one.start), "tight"],
     ["Lasted", lasted, "number"],
@@ -40,7 +62,11 @@ export const eventTable = (events) =>
 function culpritCard(culprits) {
   if (!culprits.length) return card("Culprits", emptyState("Nothing is blamed", "The data points to no port or rank."));
   const peer = (one) => one.peer_device && `Cabled to ${place({ device: one.peer_device, port: one.peer_port })}`;
-  const details = (one) => [peer(one), one.queue && `queue ${one.queue}`, one.port && one.host && one.gpu != null && `${one.host} GPU ${one.gpu}`];
+  const details = (one) => [
+    peer(one),
+    one.queue && `queue ${one.queue}`,
+    one.port && one.host && one.gpu != null && `used by ${place({ device: one.host, gpu: one.gpu, rank: one.rank })}`,
+  ];
   const rows = (some) =>
     table(
       some,
@@ -48,22 +74,68 @@ function culpritCard(culprits) {
       ["", (one) => badge(capitalised(one.role), CULPRIT_TONES[one.role]), "number"],
     );
   const [first, rest] = [culprits.slice(0, 4), culprits.slice(4)];
-  return card("Culprits", rows(first), rest.length > 0 && h("details", h("summary", `${rest.length} more`), rows(rest)));
+  return card(
+    "Culprits",
+    rows(first),
+    rest.length > 0 && h("details", h("summary", `${rest.length} more`), rows(rest)),
+  );
 }
+
+function evidenceCard({ evidence, correlation }) {
+  const lines = evidence.map((one) => one.summary);
+  if (!lines.length) return card("Evidence", emptyState("None was found"));
+  if (correlation)
+    lines.push(
+      `Correlation of ${correlation.signal} with GPU idle time: ${correlation.coefficient.toFixed(2)}, at a lag of ${correlation.lag_seconds} s`,
+    );
+  const rest = lines.splice(EVIDENCE_AT_FIRST);
+  return card(
+    "Evidence",
+    bullets(lines),
+    rest.length > 0 && h("details", h("summary", `${rest.length} more`), bullets(rest)),
+  );
+}
+
+const withCauseInWords = (note) => capitalised(note.replace(/^\w+(?=:)/, words));
 
 function runbookCard(runbook) {
   const step = (name, text) => [h("strong", `${name}. `), ticked(text)];
-  const steps = [...runbook.check.map((text) => step("Check", text)), step("Drain", runbook.drain), step("Mend", runbook.replace), step("Verify", runbook.verify)];
+  const steps = [
+    ...runbook.check.map((text) => step("Check", text)),
+    step("Drain", runbook.drain),
+    step("Mend", runbook.replace),
+    step("Verify", runbook.verify),
+  ];
   return card("What to do", h("p.muted", runbook.meaning), bullets(steps));
 }
 
 function incidentFigures(incident) {
   const byJob = Object.entries(incident.lost_gpu_seconds_by_job ?? {}).sort((a, b) => b[1] - a[1]);
   return figures(
-    { label: "Slowdown", value: incident.cause === "hang" ? "Stopped" : ratio(incident.slowdown), note: listed(incident.jobs), tone: "bad" },
-    { label: "Lost", value: gpuTime(incident.lost_gpu_seconds), note: byJob.length > 1 ? listed(byJob.map(([job, lost]) => `${job} ${gpuTime(lost)}`)) : "above the baseline" },
-    { label: "Lasted", value: lasted(incident), note: incident.end ? "until it recovered" : `last seen ${moment(incident.last_seen)}` },
-    { label: "Confidence", value: incident.cause === "unexplained" ? MISSING : percent(incident.confidence), note: "in the cause" },
+    {
+      label: "Slowdown",
+      value: incident.cause === "hang" ? "Stopped" : ratio(incident.slowdown),
+      note: listed(incident.jobs),
+      tone: "bad",
+    },
+    {
+      label: "Lost",
+      value: gpuTime(incident.lost_gpu_seconds),
+      note:
+        byJob.length > 1
+          ? `${percent(byJob[0][1] / incident.lost_gpu_seconds)} of it by ${byJob[0][0]}`
+          : "above the baseline",
+    },
+    {
+      label: "Lasted",
+      value: lasted(incident),
+      note: incident.end ? "until it recovered" : `last seen ${moment(incident.last_seen)}`,
+    },
+    {
+      label: "Confidence",
+      value: incident.cause === "unexplained" ? MISSING : percent(incident.confidence),
+      note: "in the cause",
+    },
   );
 }
 
@@ -73,20 +145,28 @@ export function incidentView({ incident, picture, runbook, events, extra }) {
   const series = [...tail, ...incident.evidence.flatMap((evidence) => evidence.series)];
   const drawing = fabric?.nodes.length
     ? fabricDrawing(fabric)
-    : emptyState("The cabling is not known", "Send LLDP, `ibnetdiscover` output or a `links` file to have the fabric drawn.");
+    : emptyState(
+        "The cabling is not known",
+        "Send LLDP, `ibnetdiscover` output or a `links` file to have the fabric drawn.",
+      );
   return [
-    heading(incidentTitle(incident), h("div.row", incidentBadge(incident), h("span.muted", period(incident.start, incident.end))), h("p", incident.summary)),
-    incidentFigures(incident),
-    h(
-      "div.columns.uneven",
-      card("Timeline", timeline(incident, series)),
-      card("Evidence", bullets(incident.evidence.map((evidence) => evidence.summary)) || emptyState("None was found")),
+    heading(
+      incidentTitle(incident),
+      h("div.row", incidentBadge(incident), h("span.muted", period(incident.start, incident.end))),
+      h("p", incident.summary),
     ),
-    card("From the origin to its victims", drawing),
+    incidentFigures(incident),
     extra,
+    h("div.columns.uneven", timelineCard(incident, series), evidenceCard(incident)),
+    card(incident.path.length ? "From the origin to its victims" : "In the fabric", drawing),
     h("div.columns", culpritCard(incident.culprits), runbook && runbookCard(runbook)),
     incident.ruled_out.length + incident.not_checked.length > 0 &&
-      h("div.columns", listCard("Ruled out", incident.ruled_out.map(capitalised)), listCard("Not checked", incident.not_checked.map(capitalised))),
-    events.length > 0 && h("details.card", h("summary", `${counted(events.length, "event")} on ports and GPUs at the time`), eventTable(events)),
+      h(
+        "div.columns",
+        listCard("Ruled out", incident.ruled_out.map(withCauseInWords)),
+        listCard("Not checked", incident.not_checked.map(withCauseInWords)),
+      ),
+    events.length > 0 &&
+      h("section.card", h("details", h("summary", "Events on ports and GPUs at the time"), eventTable(events))),
   ];
 }

@@ -17,11 +17,18 @@ const isStale = (status) => status.lag.data_seconds == null || status.lag.data_s
 /** All is called well only on current data from jobs. */
 function headline(status, open) {
   const jobs = [...new Set(open.flatMap((alert) => alert.jobs))];
-  if (!status.watermark) return ["No samples yet", "Cabling, placement or changes have arrived, but no counters or collectives."];
-  if (isStale(status)) return ["No current data", `The latest sample is from ${moment(status.watermark)} UTC. Below is what the data up to then shows.`];
-  if (jobs.length) return [`${counted(jobs.length, "job")} ${jobs.length === 1 ? "is" : "are"} slow now`, listed(jobs, 6)];
-  if (!status.rows.collectives && !status.rows.timings) return ["No data from jobs", "Send collectives or step timings to learn whether any is slow."];
-  return ["No job is slow now", "Every job that reports is at its baseline."];
+  if (!status.watermark)
+    return ["No samples yet", "Cabling, placement or changes have arrived, but no counters or collectives."];
+  if (isStale(status))
+    return [
+      "No current data",
+      `The latest sample is from ${moment(status.watermark)} UTC. Below is what the data up to then shows.`,
+    ];
+  if (jobs.length)
+    return [`${counted(jobs.length, "job")} ${jobs.length === 1 ? "is" : "are"} slow now`, listed(jobs, 6)];
+  if (!status.rows.collectives && !status.rows.timings)
+    return ["No data from jobs", "Send collectives or step timings to learn whether any is slow."];
+  return ["No job is slow now", "The current data shows no sustained slowdown."];
 }
 
 function lostByCause(losses) {
@@ -29,11 +36,20 @@ function lostByCause(losses) {
   for (const { cause, lost_gpu_seconds } of losses) byCause.set(cause, (byCause.get(cause) ?? 0) + lost_gpu_seconds);
   const ranked = [...byCause].sort((a, b) => b[1] - a[1]);
   const line = ([cause, lost]) =>
-    h("li", h("div.row.spread", words(cause), h("span.muted", gpuTime(lost))), bar([[lost / ranked[0][1], "var(--series-0)"]]));
+    h(
+      "li",
+      h("div.row.spread", words(cause), h("span.muted", gpuTime(lost))),
+      bar([[lost / ranked[0][1], "var(--series-0)"]]),
+    );
   return ranked.length ? h("ul.plain", ranked.map(line)) : emptyState("None was lost");
 }
 
-const linkedCard = (title, href, ...body) => h("section.card", h("div.row.spread", h("h2", title), h("a.small", { href }, `All ${title.toLowerCase()}`)), body);
+const linkedCard = (title, href, ...body) =>
+  h(
+    "section.card",
+    h("div.row.spread", h("h2", title), h("a.small", { href, "aria-label": `See all: ${title}` }, "See all")),
+    body,
+  );
 
 const welcome = () =>
   h(
@@ -54,14 +70,26 @@ function overviewFigures({ status, losses, firing }, open) {
   return figures(
     { label: "Open incidents", value: number(open.length), note: "not yet recovered", tone: open.length ? "bad" : "" },
     { label: "GPU time lost", value: gpuTime(measured ? lost : null), note: "in this time range" },
-    { label: "Alerts firing", value: `${firing.items.length}${firing.next ? "+" : ""}`, note: `${unhandled} not handled`, tone: unhandled ? "warn" : "" },
-    { label: "Age of the data", value: duration(status.lag.data_seconds), note: counted(status.source_count, "source"), tone: isStale(status) ? "warn" : "" },
+    {
+      label: "Alerts firing",
+      value: `${firing.items.length}${firing.next ? "+" : ""}`,
+      note: `${unhandled} not handled`,
+      tone: unhandled ? "warn" : "",
+    },
+    {
+      label: "Age of the data",
+      value: duration(status.lag.data_seconds),
+      note: counted(status.source_count, "source"),
+      tone: isStale(status) ? "warn" : "",
+    },
   );
 }
 
 function serviceProblems({ problems, transports }) {
   const failing = Object.entries(transports).map(([name, state]) => [name, state?.problem]);
-  return [...new Map([...failing, ...Object.entries(problems)])].filter(([, problem]) => problem).map(([part, problem]) => `${part}: ${problem}`);
+  return [...new Map([...failing, ...Object.entries(problems)])]
+    .filter(([, problem]) => problem)
+    .map(([part, problem]) => `${part}: ${problem}`);
 }
 
 export const overview = {
@@ -73,7 +101,7 @@ export const overview = {
       get("status"),
       get("incidents", { ...range, limit: 6 }),
       get("regressions", { ...range, limit: 4 }),
-      get("events", { ...range, limit: 6 }),
+      get("events", { ...range, harmful: "true", limit: 6 }),
       get("idle", range),
       get("alerts", { state: "firing", limit: MOST_ALERTS }),
     ]);
@@ -84,19 +112,31 @@ export const overview = {
     const problems = listCard("Tailwatch itself needs attention", serviceProblems(status));
     if (!Object.values(status.rows).some(Boolean) && !incidents.items.length) return [problems, welcome()];
     const open = firing.items.filter((alert) => alert.kind === "incident");
-    const [title, detail] = headline(status, open.filter((alert) => alert.live));
+    const others = firing.items.filter((alert) => alert.kind !== "incident");
+    const [title, detail] = headline(
+      status,
+      open.filter((alert) => alert.live),
+    );
     return [
       h("div.row.spread", heading(title, h("p.muted", detail)), rangeChoices("", query)),
       problems,
       overviewFigures(data, open),
-      firing.items.length > 0 && linkedCard("Alerts", address("alerts"), alertTable(firing.items.slice(0, 5))),
       h(
         "div.columns.lopsided",
-        linkedCard("Incidents", address("incidents", null, query), incidents.items.length ? incidentTable(incidents.items) : noIncidents()),
+        linkedCard(
+          "Incidents",
+          address("incidents", null, query),
+          incidents.items.length ? incidentTable(incidents.items) : noIncidents(),
+        ),
         card("GPU time lost, by cause", lostByCause(losses.items)),
       ),
-      linkedCard("Rollouts", address("regressions", null, query), verdicts.items.length ? verdictTable(verdicts.items) : noVerdicts()),
-      card("Latest events on ports and GPUs", events.items.length ? eventTable(events.items) : emptyState("No events")),
+      others.length > 0 && linkedCard("Other alerts", address("alerts"), alertTable(others.slice(0, 5))),
+      linkedCard(
+        "Rollouts",
+        address("regressions", null, query),
+        verdicts.items.length ? verdictTable(verdicts.items) : noVerdicts(),
+      ),
+      card("Harmful events on ports and GPUs", events.items.length ? eventTable(events.items) : emptyState("None")),
     ];
   },
 };

@@ -11,42 +11,103 @@ const verdictAddress = (index) => address("regressions", index + 1);
 function happenings() {
   const link = (href, text) => h("a", { href }, text);
   return [
-    ...report.incidents.map((one) => ({ ...one, what: "Incident", text: [link(address("incidents", one.id), incidentTitle(one)), `: ${listed(one.jobs)} lost ${gpuTime(one.lost_gpu_seconds)}`] })),
-    ...report.regressions.map((one, index) => ({ start: one.time, end: one.time, what: "Change", text: [link(verdictAddress(index), verdictTitle(one)), `: ${words(one.verdict).toLowerCase()}`] })),
+    ...report.incidents.map((one) => ({
+      ...one,
+      what: "Incident",
+      text: [
+        link(address("incidents", one.id), incidentTitle(one)),
+        `: ${listed(one.jobs)} lost ${gpuTime(one.lost_gpu_seconds)}`,
+      ],
+    })),
+    ...report.regressions.map((one, index) => ({
+      start: one.time,
+      end: one.time,
+      what: "Change",
+      text: [link(verdictAddress(index), verdictTitle(one)), `: ${words(one.verdict).toLowerCase()}`],
+    })),
     ...report.events.map((one) => ({ ...one, what: "Event", text: one.summary })),
   ]
     .filter((one) => one.start)
     .sort((a, b) => new Date(a.start) - new Date(b.start));
 }
 
-function timelineCard() {
+function happeningsCard() {
   const rows = happenings();
   const ended = (one) => (one.what === "Change" ? "" : one.end ? moment(one.end) : "not by the data's end");
-  return rows.length > 0 && card("What happened, in order", table(rows, ["Began (UTC)", (one) => moment(one.start), "tight"], ["", (one) => one.what, "tight"], ["What", (one) => one.text, "wide"], ["Ended", ended, "number"]));
+  return (
+    rows.length > 0 &&
+    card(
+      "What happened, in order",
+      table(
+        rows,
+        ["Began (UTC)", (one) => moment(one.start), "tight"],
+        ["", (one) => one.what, "tight"],
+        ["What", (one) => one.text, "wide"],
+        ["Ended", ended, "number"],
+      ),
+    )
+  );
 }
 
 function versionsCard() {
   const changes = report.regressions.map((verdict) => verdict.change).filter((change) => change?.to);
   const rows = [
     ...report.versions.map((one) => ({ ...one, where: listed(one.devices, 6) })),
-    ...changes.map((change) => ({ key: change.kind, value: change.from ? `${change.to} (was ${change.from})` : change.to, since: change.time, where: change.scope })),
-    ...report.regressions.flatMap((verdict) => verdict.differences.map((one) => ({ key: one.what, value: `${one.after} (was ${one.before})`, where: "the later side" }))),
+    ...changes.map((change) => ({
+      key: change.kind,
+      value: change.from ? `${change.to} (was ${change.from})` : change.to,
+      since: change.time,
+      where: change.scope,
+    })),
+    ...report.regressions.flatMap((verdict) =>
+      verdict.differences.map((one) => ({
+        key: one.what,
+        value: `${one.after} (was ${one.before})`,
+        where: "the later side",
+      })),
+    ),
   ];
   if (!rows.length) return h("p.muted", "The data names no firmware, driver or NCCL version.");
-  return card("Versions", table(rows, ["What", (one) => words(one.key)], ["Version", (one) => one.value, "wide"], ["On", (one) => one.where], ["Since (UTC)", (one) => moment(one.since), "number"]));
+  return card(
+    "Versions",
+    table(
+      rows,
+      ["What", (one) => words(one.key)],
+      ["Version", (one) => one.value, "wide"],
+      ["On", (one) => one.where],
+      ["Since (UTC)", (one) => moment(one.since), "number"],
+    ),
+  );
 }
 
 const chapter = (href, view) => h("article.stack", { id: href.slice(1) }, view);
 
-const totals = [counted(report.incidents.length, "incident"), counted(report.regressions.length, "verdict"), counted(report.events.length, "event")];
+const totals = [
+  counted(report.incidents.length, "incident"),
+  counted(report.regressions.length, "verdict"),
+  counted(report.events.length, "event"),
+];
 fill(
   document.getElementById("view"),
-  heading("Tailwatch report", h("p.muted", `${totals.join(", ")}. Written ${moment(report.written)} UTC by Tailwatch ${report.tailwatch}.`)),
-  !report.incidents.length && !report.regressions.length && h("section.card", emptyState("No incident and no change was found in this data")),
-  timelineCard(),
+  heading(
+    "Tailwatch report",
+    h("p.muted", `${totals.join(", ")}. Written ${moment(report.written)} UTC by Tailwatch ${report.tailwatch}.`),
+  ),
+  !report.incidents.length &&
+    !report.regressions.length &&
+    h("section.card", emptyState("No incident and no change was found in this data")),
+  happeningsCard(),
   versionsCard(),
   report.incidents.map((incident) =>
-    chapter(address("incidents", incident.id), incidentView({ incident, picture: report.pictures[incident.id], runbook: report.runbooks[incident.cause], events: [] })),
+    chapter(
+      address("incidents", incident.id),
+      incidentView({
+        incident,
+        picture: report.pictures[incident.id],
+        runbook: report.runbooks[incident.cause],
+        events: [],
+      }),
+    ),
   ),
   report.regressions.map((verdict, index) => chapter(verdictAddress(index), verdictView(verdict))),
 );

@@ -7,9 +7,11 @@ import { emptyState, h, heading } from "./dom.js";
 import { incidentTable, incidentView } from "./incident.js";
 import { verdictTable, verdictView } from "./verdict.js";
 
-export const noIncidents = () => emptyState("No incidents", "One appears when a job's collectives or steps stay slower than their baseline.");
+export const noIncidents = () =>
+  emptyState("No incidents", "One appears when a job's collectives or steps stay slower than their baseline.");
 
-export const noVerdicts = () => emptyState("No changes", "Record a rollout with `tailwatch change`, and it gets a verdict here.");
+export const noVerdicts = () =>
+  emptyState("No changes", "Record a rollout with `tailwatch change`, and it gets a verdict here.");
 
 const resultList = (view, title, about, draw, nothing) => ({
   title,
@@ -21,9 +23,21 @@ const resultList = (view, title, about, draw, nothing) => ({
   ],
 });
 
-export const incidentList = resultList("incidents", "Incidents", "Sustained slowdowns of jobs, each with its cause and cost.", incidentTable, noIncidents);
+export const incidentList = resultList(
+  "incidents",
+  "Incidents",
+  "Sustained slowdowns of jobs, each with its cause and cost.",
+  incidentTable,
+  noIncidents,
+);
 
-export const verdictList = resultList("regressions", "Rollouts", "A verdict on each change, and on shifts that nobody announced.", verdictTable, noVerdicts);
+export const verdictList = resultList(
+  "regressions",
+  "Rollouts",
+  "A verdict on each change, and on shifts that nobody announced.",
+  verdictTable,
+  noVerdicts,
+);
 
 /** A part that fails leaves the rest of the view standing. */
 const optional = (answer) => answer.catch(() => null);
@@ -36,7 +50,12 @@ export const oneIncident = {
     const incident = await get(path);
     const during = { from: incident.start, to: incident.end };
     const [picture, runbook, events, alerts] = await Promise.all(
-      [get(`${path}/picture`), get(`runbooks/${incident.cause}`), get("events", during), get("alerts", { ...during, incident_id: id })].map(optional),
+      [
+        get(`${path}/picture`),
+        get(`runbooks/${incident.cause}`),
+        get("events", during),
+        get("alerts", { ...during, incident_id: id }),
+      ].map(optional),
     );
     return { incident, picture, runbook, events: events?.items ?? [], alert: alerts?.items[0] };
   },

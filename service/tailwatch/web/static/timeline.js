@@ -1,17 +1,19 @@
 // An incident's series, in panels over one time axis.
 
-import { axis, chart, colour, literal, seriesColour } from "./charts.js";
-import { emptyState, h, legend } from "./dom.js";
+import { axis, chart, choiceCard, colour, literal, seriesColour } from "./charts.js";
+import { card, emptyState, h, legend } from "./dom.js";
 import { moment } from "./format.js";
 
-const PANEL_TITLES = { collectives: "Collectives", network: "Culprit's counters", gpu: "GPUs" };
+const PANEL_TITLES = { collectives: "Duration", network: "Culprit's counters", gpu: "GPU time without work" };
+const ABSENCES = { network: "No port's counters are part of the evidence.", gpu: "No GPU activity was reported." };
 const UNIT_STYLES = {
-  s: { title: "Collective tail", note: "p99 duration", tickformat: "~s", hoverformat: ".3~s", ticksuffix: "s" },
+  "1/s": { note: "rate a second", tickformat: "~s", hoverformat: ".3~s" },
+  s: { title: "Collective tail", note: "p99", tickformat: "~s", hoverformat: ".3~s", ticksuffix: "s" },
   ratio: { note: "times the baseline", ticksuffix: "×", hoverformat: ".2f" },
-  share: { note: "share of the time", tickformat: ".0%", hoverformat: ".1%" },
+  share: { note: "as a share", tickformat: ".0%", hoverformat: ".1%" },
   up: { note: "1 is up", tickvals: [0, 1] },
 };
-const [PANEL_HEIGHT, TITLE_HEIGHT, AXIS_HEIGHT] = [96, 30, 40];
+const [PANEL_HEIGHT, TITLE_HEIGHT, AXIS_HEIGHT] = [76, 30, 40];
 
 /** Series share a panel only where they share a unit. */
 function panelsOf(series) {
@@ -24,46 +26,113 @@ function panelsOf(series) {
 
 function timelineFigure(incident, panels, ordered) {
   const pitch = 1 / panels.length;
-  const last = ordered.map((one) => moment(one.times.at(-1))).sort().at(-1);
+  const last = ordered
+    .map((one) => moment(one.times.at(-1)))
+    .sort()
+    .at(-1);
+  const first = panels
+    .map((panel) => moment(panel.series[0].times[0]))
+    .filter((time) => time < moment(incident.start))
+    .sort()
+    .at(-1);
   const [x0, x1] = [moment(incident.start), incident.end ? moment(incident.end) : last];
   const layout = {
     margin: { l: 8, r: 12, t: 0, b: AXIS_HEIGHT },
     hovermode: "x unified",
     hoversubplots: "axis",
     grid: { rows: panels.length, columns: 1, subplots: panels.map((_, index) => [`xy${index ? index + 1 : ""}`]) },
-    xaxis: axis({ type: "date", showgrid: false, showline: true, ticks: "outside", tickcolor: colour("line"), anchor: `y${panels.length > 1 ? panels.length : ""}`, hoverformat: "%H:%M:%S UTC", spikecolor: colour("muted"), spikethickness: -1 }),
+    xaxis: axis({
+      type: "date",
+      range: first && [first, last],
+      showgrid: false,
+      showline: true,
+      ticks: "outside",
+      tickcolor: colour("line"),
+      anchor: `y${panels.length > 1 ? panels.length : ""}`,
+      hoverformat: "%H:%M:%S UTC",
+      spikecolor: colour("muted"),
+      spikethickness: -1,
+    }),
     shapes: [],
     annotations: [],
   };
   const traces = panels.flatMap((panel, index) => {
-    const { title = PANEL_TITLES[panel.kind], note = panel.unit, ...ticks } = UNIT_STYLES[panel.unit] ?? { tickformat: ".3~s", hoverformat: ".3~s" };
+    const {
+      title = PANEL_TITLES[panel.kind],
+      note = panel.unit,
+      ...ticks
+    } = UNIT_STYLES[panel.unit] ?? { tickformat: ".3~s", hoverformat: ".3~s" };
     const [suffix, bottom] = [index ? index + 1 : "", Math.max(0, 1 - (index + 1) * pitch)];
     const top = bottom + (pitch * PANEL_HEIGHT) / (PANEL_HEIGHT + TITLE_HEIGHT);
-    layout[`yaxis${suffix}`] = axis({ domain: [bottom, top], rangemode: "tozero", fixedrange: true, nticks: 4, ...ticks });
-    layout.shapes.push({ type: "rect", layer: "below", yref: "paper", x0, x1, y0: bottom, y1: top, fillcolor: colour("bad"), opacity: 0.09, line: { width: 0 } });
-    const text = `<b>${title}</b>  ${literal(note)}`;
-    layout.annotations.push({ text, xref: "paper", yref: "paper", x: 0, y: top, xanchor: "left", yanchor: "bottom", showarrow: false });
+    layout[`yaxis${suffix}`] = axis({
+      domain: [bottom, top],
+      rangemode: "tozero",
+      fixedrange: true,
+      nticks: 4,
+      ...ticks,
+    });
+    layout.shapes.push({
+      type: "rect",
+      layer: "below",
+      yref: "paper",
+      x0,
+      x1,
+      y0: bottom,
+      y1: top,
+      fillcolor: colour("bad"),
+      opacity: 0.09,
+      line: { width: 0 },
+    });
+    const text = `${title}, ${literal(note)}`;
+    layout.annotations.push({
+      text,
+      font: { color: colour("text") },
+      xref: "paper",
+      yref: "paper",
+      x: 0,
+      y: top,
+      xanchor: "left",
+      yanchor: "bottom",
+      showarrow: false,
+    });
     return panel.series.map((one) => ({
       name: literal(one.name),
       x: one.times.map(moment),
       y: one.values,
       yaxis: `y${suffix}`,
-      mode: one.times.length < 3 ? "lines+markers" : "lines",
+      // A point between two gaps has no line to show it.
+      mode: one.times.length < 3 || one.values.includes(null) ? "lines+markers" : "lines",
+      marker: { size: 4 },
       line: { color: colour(seriesColour(ordered.indexOf(one))), width: 2, shape: one.unit === "up" ? "hv" : "linear" },
     }));
   });
   return { traces, layout };
 }
 
-export function timeline(incident, series) {
-  const drawn = [...new Map(series.filter((one) => one.times.length).map((one) => [one.name, one])).values()];
-  const panels = panelsOf(drawn);
-  if (!panels.length) return emptyState("No series were kept with this incident");
+function drawnTimeline(incident, series) {
+  const panels = panelsOf(series);
   const ordered = panels.flatMap((panel) => panel.series);
   const description = `${ordered.map((one) => one.name).join("; ")}, over time. The evidence says the same in words.`;
+  const height = panels.length * (PANEL_HEIGHT + TITLE_HEIGHT) + AXIS_HEIGHT;
+  const missing = Object.keys(ABSENCES).filter((kind) => !panels.some((panel) => panel.kind === kind));
   return [
-    chart(description, panels.length * (PANEL_HEIGHT + TITLE_HEIGHT) + AXIS_HEIGHT, () => timelineFigure(incident, panels, ordered)),
-    legend([...ordered.map((one, index) => [one.name, `var(--${seriesColour(index)})`]), ["The incident", "var(--bad-fill)"]]),
-    !panels.some((panel) => panel.kind === "gpu") && h("p.muted.small", "No GPU activity was reported for these jobs."),
+    chart(description, height, () => timelineFigure(incident, panels, ordered)),
+    legend(ordered.map((one, index) => [one.name, `var(--${seriesColour(index)})`])),
+    h("p.muted.small", ["The incident is shaded. Times are UTC.", ...missing.map((kind) => ABSENCES[kind])].join(" ")),
   ];
+}
+
+/** One job at a time, the costliest first. A job's series are named "job: what". */
+export function timelineCard(incident, series) {
+  const drawable = [...new Map(series.filter((one) => one.times.length).map((one) => [one.name, one])).values()];
+  if (!drawable.length) return card("Timeline", emptyState("No series were kept with this incident"));
+  const lost = (job) => incident.lost_gpu_seconds_by_job[job] ?? 0;
+  const jobOf = (one) => incident.jobs.find((job) => one.name.startsWith(`${job}: `));
+  const jobs = [...new Set(drawable.map(jobOf))].filter(Boolean).sort((a, b) => lost(b) - lost(a));
+  const seriesOf = (job) =>
+    drawable
+      .filter((one) => [job, undefined].includes(jobOf(one)))
+      .map((one) => (jobOf(one) ? { ...one, name: one.name.slice(job.length + 2) } : one));
+  const options = jobs.length ? jobs.map((job) => [job, seriesOf(job)]) : [["", drawable]];
+  return choiceCard("Timeline", "Job", options, (own) => drawnTimeline(incident, own));
 }

@@ -1,8 +1,20 @@
 // One verdict on a change, and the table of them.
 
-import { axis, chart, colour, discardCharts, literal, seriesColour } from "./charts.js";
-import { address, badge, card, emptyState, figures, fill, h, heading, legend, listCard, table } from "./dom.js";
-import { MISSING, capitalised, counted, listed, microseconds, moment, number, period, ratio, size, words } from "./format.js";
+import { axis, chart, choiceCard, colour, literal, seriesColour } from "./charts.js";
+import { address, badge, card, emptyState, figures, h, heading, legend, listCard, table } from "./dom.js";
+import {
+  MISSING,
+  capitalised,
+  counted,
+  listed,
+  microseconds,
+  moment,
+  number,
+  period,
+  ratio,
+  size,
+  words,
+} from "./format.js";
 
 const OUTCOME_TONES = { regression: "bad", improvement: "good", no_change: "", inconclusive: "warn" };
 const OUTCOME_ORDER = ["regression", "improvement", "inconclusive", "no_change"];
@@ -18,20 +30,33 @@ export function verdictTitle({ change, time }) {
 export const verdictTable = (verdicts) =>
   table(
     verdicts,
-    ["Change", (one) => [h("a", { href: address("regressions", one.id) }, verdictTitle(one)), h("div.muted.small", one.summary)], "wide"],
+    [
+      "Change",
+      (one) => [h("a", { href: address("regressions", one.id) }, verdictTitle(one)), h("div.muted.small", one.summary)],
+      "wide",
+    ],
     ["", (one) => outcomeBadge(one.verdict)],
     ["Time (UTC)", (one) => moment(one.time), "number"],
   );
 
-const familyName = (group) =>
-  [group.job, group.op, group.nranks && `${group.nranks} ranks`, group.stratum, group.role === "control" && "untouched"].filter(Boolean).join(", ");
+function groupName(group) {
+  const parts = [
+    group.job,
+    group.op,
+    group.bytes != null && size(group.bytes),
+    group.nranks && `${group.nranks} ranks`,
+  ];
+  return [...parts, group.stratum, group.role === "control" && "untouched"].filter(Boolean).join(", ");
+}
 
-const groupName = (group) => (group.bytes == null ? familyName(group) : `${familyName(group)}, ${size(group.bytes)}`);
+const familyName = (group) => groupName({ ...group, bytes: null });
 
 const shift = (group) => Math.max(...[group.p50_ratio, group.p99_ratio].map((value) => Math.abs(Math.log(value || 1))));
 
 const mostTelling = (a, b) =>
-  (a.role === "control") - (b.role === "control") || OUTCOME_ORDER.indexOf(a.verdict) - OUTCOME_ORDER.indexOf(b.verdict) || shift(b) - shift(a);
+  (a.role === "control") - (b.role === "control") ||
+  OUTCOME_ORDER.indexOf(a.verdict) - OUTCOME_ORDER.indexOf(b.verdict) ||
+  shift(b) - shift(a);
 
 function ratioFigure(groups) {
   const sizes = [...new Set(groups.map((group) => group.bytes))].sort((a, b) => a - b);
@@ -39,11 +64,14 @@ function ratioFigure(groups) {
   const traces = ["p50", "p99"].map((percentile, index) => {
     const own = groups.filter((group) => group[`${percentile}_ratio`] != null).sort((a, b) => a.bytes - b.bytes);
     const y = own.map((group) => group[`${percentile}_ratio`]);
-    const reach = (side) => own.map((group, at) => Math.abs((group[`${percentile}_interval`]?.[side] ?? y[at]) - y[at]));
+    const reach = (side) =>
+      own.map((group, at) => Math.abs((group[`${percentile}_interval`]?.[side] ?? y[at]) - y[at]));
     const color = colour(seriesColour(index));
     return {
       name: percentile,
-      x: own.map((group) => sizes.indexOf(group.bytes) + (index ? 0.06 : -0.06) * groups.some((one) => one.p99_ratio != null)),
+      x: own.map(
+        (group) => sizes.indexOf(group.bytes) + (index ? 0.06 : -0.06) * groups.some((one) => one.p99_ratio != null),
+      ),
       y,
       text: own.map((group) => literal(groupName(group))),
       hovertemplate: `%{text}<br>${percentile} %{y:.2f}×<extra></extra>`,
@@ -55,12 +83,31 @@ function ratioFigure(groups) {
   });
   const every = Math.ceil(sizes.length / MOST_SIZE_TICKS);
   const tickvals = sizes.map((_, index) => index).filter((index) => index % every === 0);
-  const unchanged = { type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, layer: "below", line: { color: colour("muted"), width: 1, dash: "dash" } };
+  const unchanged = {
+    type: "line",
+    xref: "paper",
+    x0: 0,
+    x1: 1,
+    y0: 1,
+    y1: 1,
+    layer: "below",
+    line: { color: colour("muted"), width: 1, dash: "dash" },
+  };
   return {
     traces,
     layout: {
-      xaxis: axis({ tickvals, ticktext: tickvals.map((index) => labels[index]), range: [-0.5, sizes.length - 0.5], showgrid: false, showline: true }),
-      yaxis: axis({ ticksuffix: "×", autorangeoptions: { include: [0.9, 1.1] }, title: { text: "Duration, after over before" } }),
+      xaxis: axis({
+        tickvals,
+        ticktext: tickvals.map((index) => labels[index]),
+        range: [-0.5, sizes.length - 0.5],
+        showgrid: false,
+        showline: true,
+      }),
+      yaxis: axis({
+        ticksuffix: "×",
+        autorangeoptions: { include: [0.9, 1.1] },
+        title: { text: "Duration, after over before" },
+      }),
       shapes: [unchanged],
     },
   };
@@ -70,9 +117,18 @@ function distributionFigure(group) {
   const longest = Math.max(...Object.values(group.before_us), ...Object.values(group.after_us));
   const [unit, divisor] = longest >= 2e6 ? ["s", 1e6] : longest >= 2e3 ? ["ms", 1e3] : ["µs", 1];
   const side = (name, percentiles, color) => {
-    const points = Object.entries(percentiles).map(([key, us]) => [Number(key.slice(1)), us / divisor]).sort((a, b) => a[0] - b[0]);
+    const points = Object.entries(percentiles)
+      .map(([key, us]) => [Number(key.slice(1)), us / divisor])
+      .sort((a, b) => a[0] - b[0]);
     const hovertemplate = `${name} p%{y}: %{x:.4~r} ${unit}<extra></extra>`;
-    return { name, x: points.map((point) => point[1]), y: points.map((point) => point[0]), mode: "lines+markers", line: { color, width: 2 }, hovertemplate };
+    return {
+      name,
+      x: points.map((point) => point[1]),
+      y: points.map((point) => point[0]),
+      mode: "lines+markers",
+      line: { color, width: 2 },
+      hovertemplate,
+    };
   };
   return {
     traces: [side("Before", group.before_us, colour("series-7")), side("After", group.after_us, colour("series-3"))],
@@ -83,47 +139,61 @@ function distributionFigure(group) {
   };
 }
 
-/** A card whose chart shows one of several things, the first at first. */
-function choiceCard(title, label, options, draw) {
-  const body = h("div.stack");
-  function show(index) {
-    discardCharts(body);
-    fill(body, draw(options[index][1]));
-  }
-  const picker = h("select", { "aria-label": label, onchange: ({ target }) => show(target.selectedIndex) }, options.map(([name]) => h("option", name)));
-  show(0);
-  return card(title, options.length > 1 ? picker : h("p.muted.small", options[0][0]), body);
-}
-
 function verdictCharts(ranked) {
-  const families = [...new Set(ranked.map(familyName))].map((name) => [name, ranked.filter((group) => familyName(group) === name)]);
+  const families = [...new Set(ranked.map(familyName))].map((name) => [
+    name,
+    ranked.filter((group) => familyName(group) === name),
+  ]);
   const drawable = ranked.filter((group) => Object.keys(group.before_us).length && Object.keys(group.after_us).length);
   const ratios = (groups) => [
-    chart("The ratio of durations by message size. The table below has the same figures.", 280, () => ratioFigure(groups)),
-    legend([["p50, with its 95% interval", "var(--series-0)"], ...(groups.some((group) => group.p99_ratio != null) ? [["p99", "var(--series-1)"]] : [])]),
+    chart("The ratio of durations by message size. The table below has the same figures.", 280, () =>
+      ratioFigure(groups),
+    ),
+    legend([
+      ["p50, with its 95% interval", "var(--series-0)"],
+      ...(groups.some((group) => group.p99_ratio != null) ? [["p99", "var(--series-1)"]] : []),
+    ]),
   ];
   const distributions = (group) => [
     chart("Percentiles of the duration, before and after.", 280, () => distributionFigure(group)),
-    legend([[`Before (${counted(group.n_before, "sample")})`, "var(--series-7)"], [`After (${number(group.n_after)})`, "var(--series-3)"]]),
+    legend([
+      [`Before (${counted(group.n_before, "sample")})`, "var(--series-7)"],
+      [`After (${number(group.n_after)})`, "var(--series-3)"],
+    ]),
   ];
   return h(
     "div.columns",
     choiceCard("Ratio by size", "Job and operation", families, ratios),
-    drawable.length > 0 && choiceCard("Both distributions", "Group", drawable.map((group) => [groupName(group), group]), distributions),
+    drawable.length > 0 &&
+      choiceCard(
+        "Both distributions",
+        "Group",
+        drawable.map((group) => [groupName(group), group]),
+        distributions,
+      ),
   );
 }
 
 function groupTable(groups) {
   const estimate = (percentile) => (group) => {
     const interval = group[`${percentile}_interval`];
-    return [ratio(group[`${percentile}_ratio`]), interval && h("span.muted.small", ` ${interval.map((end) => end.toFixed(2)).join("–")}`)];
+    return [
+      ratio(group[`${percentile}_ratio`]),
+      interval && h("span.muted.small", ` ${interval.map((end) => end.toFixed(2)).join("–")}`),
+    ];
   };
-  const againstControl = ({ control }) => (control ? Object.entries(control.adjusted_ratios).filter(([name]) => name !== "p95").map(([name, value]) => `${name} ${ratio(value)}`).join(", ") : MISSING);
+  const againstControl = ({ control }) =>
+    control
+      ? Object.entries(control.adjusted_ratios)
+          .filter(([name]) => name !== "p95")
+          .map(([name, value]) => `${name} ${ratio(value)}`)
+          .join(", ")
+      : MISSING;
   return table(
     groups,
     ["Group", groupName, "wide"],
     ["", (group) => outcomeBadge(group.verdict)],
-    ["Median before", (group) => microseconds(group.before_us.p50), "number"],
+    ["p50 before", (group) => microseconds(group.before_us.p50), "number"],
     ["p50", estimate("p50"), "number"],
     groups.some((group) => group.p99_ratio != null) && ["p99", estimate("p99"), "number"],
     groups.some((group) => group.control) && ["Against untouched", againstControl, "number"],
@@ -135,31 +205,70 @@ function groupTable(groups) {
 function verdictFigures(verdict) {
   const changed = verdict.groups.filter((group) => group.role !== "control");
   const worst = (percentile) => {
-    const [group] = changed.filter((one) => one[`${percentile}_ratio`] != null).sort((a, b) => b[`${percentile}_ratio`] - a[`${percentile}_ratio`]);
+    const [group] = changed
+      .filter((one) => one[`${percentile}_ratio`] != null)
+      .sort((a, b) => b[`${percentile}_ratio`] - a[`${percentile}_ratio`]);
     const tone = group?.verdict === "regression" && group.moved.includes(percentile) ? "bad" : "";
-    return { label: `Highest ${percentile} ratio`, value: ratio(group?.[`${percentile}_ratio`]), note: group ? groupName(group) : "not measured", tone };
+    return {
+      label: `Highest ${percentile} ratio`,
+      value: ratio(group?.[`${percentile}_ratio`]),
+      note: group ? groupName(group) : "not measured",
+      tone,
+    };
   };
   const slower = changed.filter((group) => group.verdict === "regression").length;
-  return figures(worst("p50"), worst("p99"), { label: "Groups slower", value: `${slower} of ${changed.length}`, note: verdict.replicated ? "like compared with like" : "a side is a single run" });
+  return figures(worst("p50"), worst("p99"), {
+    label: "Groups slower",
+    value: `${slower} of ${changed.length}`,
+    note: verdict.replicated ? "like compared with like" : "a side is a single run",
+  });
 }
 
 export function verdictView(verdict, extra) {
   const { change, groups } = verdict;
   const ranked = [...groups].sort(mostTelling);
-  const about = [verdict.time && `${moment(verdict.time)} UTC`, change && `scope ${listed(change.scope.split(" "), 6)}`, change?.note, verdict.final === false && "still being measured"];
+  const about = [
+    verdict.time && `${moment(verdict.time)} UTC`,
+    change && `scope ${listed(change.scope.split(" "), 6)}`,
+    change?.note,
+    verdict.final === false && "still being measured",
+  ];
   const notes = [
     verdict.rollback?.summary,
     ...verdict.notes,
     ...(verdict.confounders ?? []).map((confounder) => confounder.summary),
-    ...(verdict.nearby_changes ?? []).map((near) => `Recorded nearby: ${verdictTitle({ change: near })} at ${moment(near.time)} UTC`),
-    ...["before", "after"].map((side) => verdict[side] && `${capitalised(side)}: ${period(verdict[side].start, verdict[side].end)}`),
+    ...(verdict.nearby_changes ?? []).map(
+      (near) => `Recorded nearby: ${verdictTitle({ change: near })} at ${moment(near.time)} UTC`,
+    ),
+    ...["before", "after"].map(
+      (side) => verdict[side] && `${capitalised(side)}: ${period(verdict[side].start, verdict[side].end)}`,
+    ),
   ];
-  const differences = table(verdict.differences, ["What", (one) => one.what, "wide"], ["Before", (one) => one.before], ["After", (one) => one.after]);
+  const differences = table(
+    verdict.differences,
+    ["What", (one) => one.what, "wide"],
+    ["Before", (one) => one.before],
+    ["After", (one) => one.after],
+  );
   return [
-    heading(verdictTitle(verdict), h("div.row", outcomeBadge(verdict.verdict), h("span.muted", about.filter(Boolean).join(" · "))), h("p", verdict.summary)),
+    heading(
+      verdictTitle(verdict),
+      h("div.row", outcomeBadge(verdict.verdict), h("span.muted", about.filter(Boolean).join(" · "))),
+      h("p", verdict.summary),
+    ),
     groups.length
-      ? [verdictFigures(verdict), verdictCharts(ranked), extra, card("Groups", groupTable(ranked))]
-      : h("section.card", emptyState("Nothing to compare yet", "The same job, operation and size must run on both sides of the change.")),
-    h("div.columns", listCard("Notes", [...new Set(notes.filter(Boolean))]), verdict.differences.length > 0 && card("What else differed", differences)),
+      ? [verdictFigures(verdict), extra, verdictCharts(ranked), card("Groups", groupTable(ranked))]
+      : h(
+          "section.card",
+          emptyState(
+            "Nothing to compare yet",
+            "The same job, operation and size must run on both sides of the change.",
+          ),
+        ),
+    h(
+      "div.columns",
+      listCard("Notes", [...new Set(notes.filter(Boolean))]),
+      verdict.differences.length > 0 && card("What else differed", differences),
+    ),
   ];
 }

@@ -1,0 +1,19 @@
+"""Markup for names, and visiting a view while checking that it stayed text."""
+
+# Plotly would make a link of this, HTML an image too, and an inline script would end at it.
+MARKUP = "<a/href=#x></script><img/src=x><b>&amp;%{y}"
+
+
+def settled(page):
+    """Wait for the view and its charts, and return its text."""
+    page.locator("main:not([aria-busy]) h1").first.wait_for()
+    page.locator(".chart:not(.js-plotly-plot)").first.wait_for(state="detached")
+    assert page.locator("main img, main b, main script, .chart a, a[href='#x']").count() == 0
+    return page.locator("main").inner_text()
+
+
+def visit(page, url):
+    """A change of the fragment alone returns before the page has noticed it."""
+    page.evaluate("document.querySelector('main')?.setAttribute('aria-busy', 'true')")
+    page.goto(url)
+    return settled(page)

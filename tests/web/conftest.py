@@ -1,0 +1,93 @@
+import threading
+from contextlib import contextmanager
+from datetime import timedelta
+
+import polars as pl
+import pytest
+import uvicorn
+from playwright.sync_api import sync_playwright
+
+from tailwatch.api.app import create_app
+from tailwatch.demo.simulator import Fabric, Fault, Job, Rollout, Scenario, Simulator
+from tests.support.programs import find_program, free_port, wait_for
+from tests.support.service import SetClock, open_service, store_records
+from tests.web.browsing import MARKUP
+
+OFFLINE_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+SECONDS = 600
+
+
+@pytest.fixture(scope="package")
+def cluster(tmp_path_factory):
+    """A simulated cluster, analysed: a storm that ended, and a bad rollout. Names hold markup."""
+    clock = SetClock()
+    jobs = [Job(f"llm{MARKUP}", hosts=(0, 2), compute_seconds=1.0), Job("other", hosts=(1, 3), compute_seconds=1.0)]
+    scenario = Scenario(
+        Fabric(hosts=4, gpus_per_host=2, hosts_per_leaf=2),
+        jobs,
+        [Fault("pfc_storm", 150, 220, host=0)],
+        [Rollout(360, "median", hosts=(0, 2), new=f"2{MARKUP}")],
+        start=clock() - timedelta(seconds=SECONDS),
+    )
+    devices = pl.col(r"^(host|device|a_device|b_device)$").replace({"node00": f"n{MARKUP}", "leaf00": f"l{MARKUP}"})
+    records = {name: rows.with_columns(devices) for name, rows in Simulator(scenario).advance(SECONDS).items()}
+    with open_service(tmp_path_factory.mktemp("cluster"), clock) as service:
+        store_records(service, records)
+        service.monitor.catch_up()
+        yield service
+
+
+@pytest.fixture(scope="package")
+def serve():
+    @contextmanager
+    def served(service):
+        port = free_port()
+        server = uvicorn.Server(uvicorn.Config(create_app(service), port=port, log_config=None))
+        thread = threading.Thread(target=server.run)
+        thread.start()
+        try:
+            wait_for(lambda: server.started)
+            yield f"http://127.0.0.1:{port}/"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+    return served
+
+
+@pytest.fixture(scope="package")
+def site(cluster, serve):
+    with serve(cluster) as url:
+        yield url
+
+
+@pytest.fixture(scope="package")
+def browser():
+    program = find_program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE_FLAGS)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails on a script's error, a breach of the security policy, and any request to another origin."""
+    faults = []
+
+    def is_own(url):
+        return url.startswith(("http://127.0.0.1:", "file:", "data:"))
+
+    with browser.new_context() as context:
+        opened = context.new_page()
+        opened.set_default_timeout(90_000)
+        opened.on("pageerror", lambda error: faults.append(str(error)))
+        opened.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        opened.on("request", lambda request: is_own(request.url) or faults.append(request.url))
+        yield opened
+    assert faults == []

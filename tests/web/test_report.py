@@ -1,0 +1,39 @@
+import pytest
+
+from tailwatch.web.report import write_report
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.incidents.results import Event, Incident
+from tailwatch_pipelines.regressions.results import Group, Regression, Verdict
+from tests.web.browsing import MARKUP, visit
+
+
+def test_one_file_holds_every_view_with_versions_and_a_timeline(page, cluster, tmp_path):
+    models = {"incidents": Incident, "regressions": Regression, "events": Event}
+    found = {kind: cluster.store.results.overlapping(kind, model) for kind, model in models.items()}
+    write_report(tmp_path / "report.html", **found, history=cluster.history())
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    text = visit(page, (tmp_path / "report.html").as_uri())
+    for expected in (f"PFC storm at n{MARKUP}", f"2{MARKUP}", "28.39.2048", "What happened", "Both distributions"):
+        assert expected in text
+    assert page.locator(".js-plotly-plot").count() == len(found["incidents"]) + 2 * len(found["regressions"])
+    assert page.locator(".cable.origin").count() == 1
+    page.get_by_role("link", name="PFC storm").click()
+    assert page.locator("article:target h1").inner_text().startswith("PFC storm")
+    assert len(requests) == 1
+
+
+def test_a_verdict_on_two_benchmark_runs_has_no_change_and_no_tail(page, tmp_path):
+    groups = [
+        Group(job=None, op="AllReduce", bytes=size, nranks=8, verdict=verdict, p50_ratio=ratio, n_before=1, n_after=1)
+        for size, ratio, verdict in ((0, None, "inconclusive"), (1024, 1.0, "no_change"), (2**20, 2.5, "regression"))
+    ]
+    write_report(tmp_path / "report.html", regressions=[Verdict(verdict="regression", replicated=False, groups=groups)])
+    text = visit(page, (tmp_path / "report.html").as_uri())
+    assert all(expected in text for expected in ("Before against after", "2.50", "single run", "not measured"))
+    assert page.evaluate("document.querySelector('.chart').data[0].y") == [1, 2.5]
+
+
+def test_a_folder_that_does_not_exist_is_a_clear_error(tmp_path):
+    with pytest.raises(InputError, match=r"report\.html: No such file"):
+        write_report(tmp_path / "missing" / "report.html")
