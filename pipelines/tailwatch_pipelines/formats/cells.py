@@ -32,6 +32,8 @@ _KEYWORDS = {
 }
 # A spreadsheet's count of days, from 1995 to 2063. As seconds, these are the first day of 1970.
 _SPREADSHEET_DAYS = (35_000, 60_000)
+_PER_DAY = {"ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
+_WRITABLE_DAYS = 700_000
 _EXPECTED: Mapping[pl.DataType, str] = {
     COUNTER: "a whole number from 0 to 2^64-1",
     INTEGER: "a whole number",
@@ -58,7 +60,7 @@ def parse_rows(
     decoded = Decoded()
     if frame.is_empty():
         return decoded
-    cells = frame.select(_flat(frame[name]) for name in record.schema if name in frame.columns)
+    cells = frame.select(_flat(frame[name], record.schema[name]) for name in record.schema if name in frame.columns)
     try:
         rows, faults = _typed(record, cells, context)
     except AmbiguousError as error:
@@ -83,14 +85,14 @@ def parse_dicts(record: Record, rows: Sequence[Mapping[str, object]], context: C
     return parse_rows(record, frame, replace(context, read=read))
 
 
-def _flat(column: pl.Series) -> pl.Series:
+def _flat(column: pl.Series, wanted: pl.DataType) -> pl.Series:
     dtype = column.dtype
     if dtype.is_nested() or dtype == pl.Object:
         raise InputError(f"the column {column.name} holds lists or objects, and must hold single values")
     if dtype == pl.Duration and column.name.endswith("_us"):
         return column.dt.total_nanoseconds() / 1_000
-    keeps_its_type = dtype.is_numeric() or dtype in (pl.Datetime, pl.Date, pl.Boolean)
-    return column if keeps_its_type else column.cast(TEXT)
+    is_a_time = wanted == TIME and dtype in (pl.Datetime, pl.Date)
+    return column if is_a_time or dtype.is_numeric() or dtype in (pl.Boolean, TEXT) else _shown(column)
 
 
 def _typed(record: Record, cells: pl.DataFrame, context: Context) -> tuple[pl.DataFrame, list[_Fault]]:
@@ -105,7 +107,7 @@ def _typed(record: Record, cells: pl.DataFrame, context: Context) -> tuple[pl.Da
     for time in times:
         _refuse_spreadsheet_days(time, cells[time.name])
         if time.null_count() > cells[time.name].null_count():
-            blank = cells[time.name].cast(TEXT).str.strip_chars().str.to_lowercase().is_in(MISSING_WORDS)
+            blank = _shown(cells[time.name]).str.strip_chars().str.to_lowercase().is_in(MISSING_WORDS)
             faults.insert(0, _Fault(time.name, time.is_null() & ~blank, lambda cell: _why_no_time(cell, context)))
     return pl.DataFrame([*times, *texts, *numbers]), faults
 
@@ -199,10 +201,12 @@ def _set_aside(
 
 
 def _shown(column: pl.Series) -> pl.Series:
-    """As text, or as the bare number where a time is too far off to be written."""
-    if column.dtype.is_temporal():
-        if column.dtype == pl.Datetime and column.dt.year().is_between(1, 9999).fill_null(column.is_null()).all():
-            return column.cast(TEXT)
+    """As text. Where a time is too far off to be written, polars would panic, so the bare numbers stand in."""
+    if column.dtype in (pl.Datetime, pl.Date):
+        per_day = 1 if column.dtype == pl.Date else _PER_DAY[getattr(column.dtype, "time_unit", "us")]
+        if not (column.to_physical() // per_day).is_between(-_WRITABLE_DAYS, _WRITABLE_DAYS).all():
+            column = column.to_physical()
+    elif column.dtype.is_temporal():
         column = column.to_physical()
     return column.cast(TEXT, strict=False)
 

@@ -86,6 +86,6 @@ def _run(format: Format, data: bytes, context: Context) -> Decoded:
             raise
         kind = type(error) if isinstance(error, LimitError | NoTelemetryError) else InputError
         raise kind(f"{context.source}: {error}") from None
-    except (pl.exceptions.ComputeError, pl.exceptions.InvalidOperationError) as error:
+    except (pl.exceptions.ComputeError, pl.exceptions.InvalidOperationError, pl.exceptions.PanicException) as error:
         cause = str(error).partition("\n")[0][:200]
         raise InputError(f"{context.source}: not readable as {format.name}: {cause}") from error

@@ -56,6 +56,11 @@ def test_a_bad_line_costs_only_itself():
     ]
 
 
+def test_a_time_too_far_off_to_be_written_is_set_aside():
+    decoded = decode(text([LINES[0], LINES[0] | {"metadata": {"dump_timestamp_us": 2**63 - 1}}]))
+    assert (decoded.accepted, [line for line, _ in reasons(decoded)]) == (1, [2])
+
+
 @given(
     st.lists(
         st.fixed_dictionaries(
