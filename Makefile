@@ -3,7 +3,7 @@ PORT ?= 8480
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test lint bench pins
+.PHONY: install demo test lint bench docs pins
 
 install: .venv/.product
 
@@ -21,6 +21,9 @@ lint: .venv/.development
 
 bench: .venv/.development
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/.development
+	$(BIN)/python -m docs.generate
 
 # Pins whatever is installed. Upgrade .venv and pass the tests first.
 pins:

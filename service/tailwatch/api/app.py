@@ -2,14 +2,17 @@
 
 import importlib
 import pkgutil
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import anyio.to_thread
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi_offline import FastAPIOffline
 from starlette.requests import ClientDisconnect
 
 from tailwatch.api import routes
@@ -44,12 +47,14 @@ def create_app(service: Service, tasks: Mapping[str, Task] | None = None) -> Fas
         async with running(service, tasks or {}):
             yield
 
-    app = FastAPI(
+    app = FastAPIOffline(
+        static_url="/static/docs",
         title="Tailwatch",
         summary="Which port, rank or rollout slows your GPU jobs, and what it costs.",
         version=version("tailwatch"),
         lifespan=lifespan,
         redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
         responses={status: {"model": Problem, "description": text} for status, text in REFUSALS.items()},
     )
     app.state.service = service
@@ -58,9 +63,17 @@ def create_app(service: Service, tasks: Mapping[str, Task] | None = None) -> Fas
     for kind in STATUS_OF:
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse_invalid)
+    app.openapi = partial(_with_bearer_tokens, app.openapi)  # type: ignore[method-assign]
     app.add_middleware(RequestLimits, limits=service.settings.limits)
     app.add_middleware(AccessControl, settings=service.settings)
     return app
+
+
+def _with_bearer_tokens(describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Tokens are checked before routing, so FastAPI does not know of them."""
+    description = describe()
+    description["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    return description | {"security": [{"token": []}, {}]}
 
 
 async def _refuse(request: Request, error: Exception) -> JSONResponse:

@@ -20,6 +20,8 @@ log = structlog.get_logger(__name__)
 
 # However costly an analysis is, its results are never staler than this.
 LONGEST_REST_SECONDS = 120
+# Longer than the usual 10 s between samples.
+LONGEST_GAP_SECONDS = 12
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Monitor:
         # Also held by whatever else rewrites the analyses' summaries.
         self.turn = threading.Lock()
         self._rests_until: dict[str, float] = {}
-        self._last_serial = -1
+        self._last_serial, self._last_input = -1, 0.0
         self.last_turn_seconds: dict[str, float] = {}
 
     def catch_up(self, only: Sequence[str] | None = None) -> None:
@@ -75,16 +77,22 @@ class Monitor:
         """Run the analyses that have rested. One that fails is reported, and gets the same changes again."""
         with self.turn:
             goal = self._store.journal.goal(self._store.watermark)
-            # Once input pauses there is nothing to leave time for.
-            paused, self._last_serial = goal.serial == self._last_serial, goal.serial
+            paused = self._input_has_paused(goal)
             for analysis in self._analyses:
-                hurry = paused and not analysis.follows_the_clock and self.last_turn_seconds.get(analysis.name, 0) < 1
-                if hurry or time.monotonic() >= self._rests_until.get(analysis.name, 0):
+                rested = time.monotonic() >= self._rests_until.get(analysis.name, 0)
+                if rested or (paused and self._store.journal.place(analysis.name) != goal):
                     self._run_guarded(analysis, goal)
 
     def analysed(self) -> Place:
         """How far the slowest analysis has come."""
         return self._store.journal.slowest([analysis.name for analysis in self._analyses])
+
+    def _input_has_paused(self, goal: Place) -> bool:
+        """Once it has, a rest leaves time for nothing. The gap between two bursts of a busy stream is no pause."""
+        if goal.serial != self._last_serial:
+            self._last_serial, self._last_input = goal.serial, time.monotonic()
+            return False
+        return time.monotonic() - self._last_input >= min(2 * sum(self.last_turn_seconds.values()), LONGEST_GAP_SECONDS)
 
     def _run_guarded(self, analysis: Stage, goal: Place) -> None:
         part = f"analysis {analysis.name}"

@@ -1,0 +1,27 @@
+"""Schemathesis sends generated requests, valid and not, to every route of a service that holds data."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.measure import require
+from tailwatch.demo.simulator import Fabric, Fault, Rollout, Scenario, Simulator, steady_jobs
+from tests.support.service import open_service, serving, store_records
+
+
+def run(folder, examples="20"):
+    fabric = Fabric.of_size(16)
+    scenario = Scenario(fabric, steady_jobs(fabric), [Fault("pfc_storm", 200, 300)], [Rollout(400, "median")])
+    with open_service(folder / "data") as service:
+        store_records(service, Simulator(scenario).advance(600))
+        service.monitor.catch_up()
+    with serving(folder) as client:
+        command = [
+            Path(sys.executable).with_name("schemathesis"), "run", f"{client.base_url}/openapi.json",
+            "--checks=not_a_server_error", "--phases=coverage,fuzzing", f"--max-examples={examples}", "--seed=1",
+            "--no-shrink", "--suppress-health-check=all", "--request-timeout=60",
+            # The event stream never ends.
+            "--exclude-path=/api/v1/stream",
+        ]  # fmt: skip
+        failed = subprocess.run(command, cwd=folder, check=False).returncode
+    require(not failed, (folder / "serve.log").read_text()[-20_000:])
