@@ -71,6 +71,12 @@ def test_one_hosts_logs_do_not_make_a_single_node_job():
     assert (job.nodes, job.network_matters, job.bound) == (None, None, "communication")
 
 
+def test_one_hosts_gpu_samples_show_a_single_node_only_beside_other_hosts():
+    own = activity(("n1",), sm_active=0.9)
+    assert judged(gpus=own).nodes is None
+    assert judged(gpus=own + activity(("n2",), job=None, sm_active=0.0)).nodes == 1
+
+
 def test_collectives_within_a_node_and_overlapping_ones_are_not_the_networks():
     across = ranks(0.2) + ranks(0.2, comm="second", offset=0.1)
     local = [r for host in ("n1", "n2") for r in ranks(0.3, (host,), host, 0.5, nranks=1, gpu=int(host == "n2"))]

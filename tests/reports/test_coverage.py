@@ -100,6 +100,16 @@ def test_gpu_values_that_refresh_more_slowly_than_they_are_scraped():
     assert [gap.kind for gap in result.gaps] == ["slow_refresh"]
 
 
+def test_periodic_pauses_and_an_idle_ports_keepalives_are_no_slow_refresh():
+    def every_minute(bytes_each):
+        return edited(
+            "ports", lambda r: on("spine-0", pause_rx_us=r["time"] // 60, tx_bytes=r["time"] // 60 * bytes_each)(r)
+        )
+
+    assert gaps(every_minute(300)) == set()
+    assert gaps(every_minute(10**9)) == {("slow_refresh", "spine-0")}
+
+
 def test_coarse_sampling_and_samples_that_share_a_second():
     coarse = edited("ports", lambda row: None if row["device"] == "spine-0" and row["time"] % 60 else row)
     assert gaps(coarse) == {("coarse_sampling", "spine-0")}

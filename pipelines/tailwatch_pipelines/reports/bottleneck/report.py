@@ -6,7 +6,7 @@ from tailwatch_pipelines.history import History, Span
 from tailwatch_pipelines.reports.bottleneck.measures import Measures, measure
 from tailwatch_pipelines.reports.bottleneck.results import BottleneckReport, Bound, JobBottleneck, Shares, Traffic
 from tailwatch_pipelines.reports.bottleneck.traffic import job_traffic
-from tailwatch_pipelines.reports.occupancy import Wiring, seats
+from tailwatch_pipelines.reports.occupancy import Wiring, gpu_hosts, seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tailwatch_pipelines.reports.windows import data_extent
 
@@ -30,17 +30,19 @@ def bottlenecks(history: History, span: Span, thresholds: ReportThresholds, job:
     nodes = dict(sizes.select("job", "nodes").iter_rows())
     placed = dict(sizes.select("job", "gpus").iter_rows())
     gpus = {name: count for name, own in measures.items() if (count := max(placed.get(name, 0), own.workers or 0))}
+    hosts = len(gpu_hosts(history))
     traffic = job_traffic(history, period, Wiring(history, period.end), seated, gpus)
     jobs = [
-        _judge(name, own, _nodes(own, nodes.get(name)), gpus.get(name), traffic.get(name), thresholds)
+        _judge(name, own, _nodes(own, nodes.get(name), hosts), gpus.get(name), traffic.get(name), thresholds)
         for name, own in sorted(measures.items())
     ]
     return BottleneckReport(start=period.start, end=period.end, faster_network=thresholds.faster_network, jobs=jobs)
 
 
-def _nodes(own: Measures, seen: int | None) -> int | None:
-    """One host's records do not make a single-node job while other ranks are unaccounted for."""
-    return None if seen == 1 and own.ranks_unplaced else seen
+def _nodes(own: Measures, seen: int | None, hosts_heard: int) -> int | None:
+    """One host's records do not make a single-node job while other ranks or hosts are unaccounted for."""
+    in_doubt = own.ranks_unplaced if own.workers else hosts_heard == 1
+    return None if seen == 1 and in_doubt else seen
 
 
 def _judge(

@@ -1,5 +1,6 @@
 """How often values are sampled, and how often they are really renewed."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
@@ -19,6 +20,8 @@ PORT_SIGNALS = {
 GPU_SIGNALS = {"GPU activity": (*GPU_RATIOS[1:], "power_w", "util")}
 # A value is cached when it changes only every so many samples, and then like clockwork.
 REPEATS, FEWEST_CHANGES, REGULARITY = 2.5, 3, 1.25
+# The least change that is a renewal. An idle port sends LLDP like clockwork, and a periodic job pauses and marks so.
+RENEWAL = {"traffic": 1e6, "pause": math.inf, "ECN": math.inf}
 
 
 def intervals(ports: pl.DataFrame, gpus: pl.DataFrame) -> pl.DataFrame:
@@ -51,7 +54,7 @@ def _signals(
         )
         samples = samples.with_columns(step=seconds, changed=same & (pl.col("value") != pl.col("value").shift()))
         renewals = (
-            samples.filter("changed")
+            samples.filter(same, pl.col("value").diff().abs() > RENEWAL.get(signal, 0))
             .with_columns(gap=seconds)
             .group_by("device")
             .agg(shortest=pl.col("gap").quantile(0.1), usual=pl.col("gap").median(), changes=pl.col("gap").count())

@@ -62,8 +62,9 @@ def _print(report: "Coverage") -> None:
             for row in report.sampling
         )
         print_table(["Signal", *numbers], rows, right=numbers)
-    for (kind, fix), gaps in groupby(report.gaps, lambda gap: (gap.kind, gap.fix)):
+    for kind, of_a_kind in groupby(report.gaps, lambda gap: gap.kind):
         say(f"\n{kind}", "bold yellow")
-        for gap in gaps:
-            say(f"  {gap.message}")
-        say(f"  Fix: {fix}", "green")
+        for fix, gaps in groupby(of_a_kind, lambda gap: gap.fix):
+            for gap in gaps:
+                say(f"  {gap.message}")
+            say(f"  Fix: {fix}", "green")
