@@ -2,8 +2,8 @@
 
     POLARS_MAX_THREADS=1 .venv/bin/python benchmarks/decoders.py [--only TEXT] [--ports N]
 
-Each body goes through `registry.decode`, so detection and the checks of limits count. Every series is met once before
-the clock starts; "first sight" is the rate of that first pass.
+Each body goes through `registry.decode`, with its checks of limits: once with its format named, as a write route does,
+and once to be detected. Every series is met before the clock starts; "first sight" is the rate of that first pass.
 """
 
 import argparse
@@ -167,17 +167,20 @@ def measure(name: str, samples: list[Sample], body_samples: int) -> str:
     # Other options mean another cache, so each measurement starts with none.
     context = Context(datetime.now(UTC), counters=CounterOptions(cached_series=2_000_000 + body_samples))
     first_step = bodies[: max(1, len(bodies) // STEPS)]
-    cold = cpu_seconds(lambda body: registry.decode(body, context), first_step, rounds=1)
+    format = registry.detect(bodies[0])
+    cold = cpu_seconds(lambda body: registry.decode(body, context, format), first_step, rounds=1)
     rows = pl.concat(registry.decode(body, context).records["ports"] for body in bodies)
     if (cells := sum(rows[metric].count() for metric in PORT_METRICS)) != len(samples):
         raise SystemExit(f"{name}: {cells:,} of {len(samples):,} samples were decoded")
-    warm = cpu_seconds(lambda body: registry.decode(body, context), bodies)
+    warm = cpu_seconds(lambda body: registry.decode(body, context, format), bodies)
+    detected = cpu_seconds(lambda body: registry.decode(body, context), bodies)
     share = ""
     if name.startswith("gnmic"):
         bare = cpu_seconds(lambda body: pl.read_ndjson(io.BytesIO(body)), bodies)
         share = f"{bare / warm:.0%}"
     first_sight = min(len(samples), len(first_step) * body_samples) / cold
-    return f"| {name} | {body_samples:,} | {len(samples) / warm / 1e6:.2f} | {first_sight / 1e6:.2f} | {share} |"
+    rates = " | ".join(f"{rate / 1e6:.2f}" for rate in (len(samples) / warm, len(samples) / detected, first_sight))
+    return f"| {name} | {body_samples:,} | {rates} | {share} |"
 
 
 def main() -> None:
@@ -186,8 +189,8 @@ def main() -> None:
     parser.add_argument("--ports", type=int, default=2_048)
     arguments = parser.parse_args()
     samples = simulate(arguments.ports)
-    print("| format | samples a body | million samples per CPU second | at first sight | of a bare polars parse |")
-    print("|---|---|---|---|---|")
+    print("| format | samples a body | million samples per CPU s | detected | first sight | of a bare polars parse |")
+    print("|---|---|---|---|---|---|")
     for name in ENCODERS:
         for body_samples in BODY_SAMPLES if arguments.only in name else ():
             print(measure(name, samples, body_samples), flush=True)

@@ -8,7 +8,7 @@ import cramjam
 import pytest
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.counters import line_columns, prometheus_text, write_columns
+from tailwatch_pipelines.formats.counters import line_columns, prometheus_text, readings, write_columns
 from tailwatch_pipelines.formats.counters.gnmic import decode_gnmic
 from tailwatch_pipelines.formats.counters.line_protocol import decode_line_protocol
 from tailwatch_pipelines.formats.counters.prometheus_text import decode_prometheus_text
@@ -79,16 +79,15 @@ def message(draw, values_key):
     return json.dumps(draw.choice([event, [event, event]]), separators=separators, ensure_ascii=draw.random() < 0.5)
 
 
-@pytest.mark.parametrize(
-    ("decode", "line"),
-    [
-        (decode_line_protocol, point),
-        (decode_prometheus_text, exposition_line),
-        (decode_gnmic, lambda draw: message(draw, "values")),
-        (decode_telegraf_json, lambda draw: message(draw, "fields")),
-    ],
-    ids=["line-protocol", "prometheus", "gnmic", "telegraf-json"],
-)
+TEXT_FORMATS = {
+    "line-protocol": (decode_line_protocol, point),
+    "prometheus": (decode_prometheus_text, exposition_line),
+    "gnmic": (decode_gnmic, lambda draw: message(draw, "values")),
+    "telegraf-json": (decode_telegraf_json, lambda draw: message(draw, "fields")),
+}
+
+
+@pytest.mark.parametrize(("decode", "line"), TEXT_FORMATS.values(), ids=TEXT_FORMATS)
 def test_text_formats(decode, line):
     accepted = 0
     for seed in SEEDS:
@@ -132,3 +131,12 @@ def test_ordinary_input_takes_the_fast_path():
     for version in (1, 2):
         data = bytes(cramjam.snappy.decompress_raw(write_request(series, version)))
         assert len(write_columns.read_columns(data, version)[0]) == 4
+
+
+@pytest.mark.parametrize(("decode", "line"), TEXT_FORMATS.values(), ids=TEXT_FORMATS)
+def test_the_size_of_blocks_changes_nothing(decode, line, monkeypatch):
+    draw = random.Random(1)
+    data = "\n".join(damaged(line(draw), draw) for _ in range(80)).encode()
+    whole = outcome(decode, data, fast=True)
+    monkeypatch.setattr(readings, "BLOCK_BYTES", 500)
+    assert outcome(decode, data, fast=True) == whole

@@ -46,6 +46,7 @@ class Traits(NamedTuple):
 
     kind: NDArray[np.uint8]
     scale: Reals
+    divisor: Reals
     low: Reals
     high: Reals
     # The metric's column holds floats.
@@ -63,10 +64,10 @@ class Traits(NamedTuple):
             real = record is not None and RECORDS[record].schema.get(rule.metric) == REAL
             low, high = RANGES.get(rule.metric, (0, 0))
             placing = hash(meaning.placing) % 2**64
-            return kind, unit.scale, low, high, real, unit.up_code, rule.rank, meaning.is_strict, placing
+            return kind, unit.scale, unit.divisor, low, high, real, unit.up_code, rule.rank, meaning.is_strict, placing
 
         columns = zip(*map(row, meanings), strict=True)
-        return cls(*(np.array(column, dtype) for column, dtype in zip(columns, "Bddd?dq?Q", strict=True)))
+        return cls(*(np.array(column, dtype) for column, dtype in zip(columns, "Bdddd?dq?Q", strict=True)))
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,16 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tailwatch_pipelines.formats.base import Context, Decoded
-from tailwatch_pipelines.formats.counters.catalog import KINDS, Catalog
+from tailwatch_pipelines.formats.counters.catalog import KINDS, SKIP, Catalog
 from tailwatch_pipelines.formats.counters.lookup import Integers, numbered_pairs
 from tailwatch_pipelines.formats.counters.places import Fact
 from tailwatch_pipelines.formats.counters.spans import take
 from tailwatch_pipelines.formats.counters.wide import Cells, warn
 from tailwatch_pipelines.formats.operations import fallback_job
 from tailwatch_pipelines.records import INTEGER, PLACEMENTS, SETTINGS, TEXT, RecordName
+
+# A fact, and its time in microseconds.
+Sighting = tuple[int, Fact]
 
 UNKNOWN_DEVICE = "unknown"
 NO_DEVICE_WARNING = f"some series name no device and are kept as {UNKNOWN_DEVICE!r}; name it with --device or ?device="
@@ -50,18 +53,12 @@ def _placements(gpus: pl.DataFrame, hold: timedelta) -> pl.DataFrame:
     return PLACEMENTS.conform(stretches.agg(start=time.min(), end=time.max() + hold).collect())
 
 
-def add_settings(
-    cells: Cells,
-    notes: Integers,
-    kinds: NDArray[np.uint8],
-    texts: pl.Series | None,
-    catalog: Catalog,
-    context: Context,
-    decoded: Decoded,
-) -> None:
-    """A fact is kept where it is first seen, and wherever it changes."""
-    facts: list[tuple[int, Fact]] = []
-    noted = notes.nonzero()[0]
+def sightings(
+    cells: Cells, notes: Integers, kinds: NDArray[np.uint8], texts: pl.Series | None, catalog: Catalog, decoded: Decoded
+) -> list[Sighting]:
+    """The facts in the samples' labels, and in the values of those that are settings."""
+    facts: list[Sighting] = []
+    noted = ((notes > 0) & (kinds < SKIP)).nonzero()[0]
     for row in noted[numbered_pairs(notes[noted], cells.time_us[noted])[1]].tolist():
         note = catalog.notes.items[notes[row]]
         facts += [(int(cells.time_us[row]), fact) for fact in note.facts]
@@ -69,18 +66,23 @@ def add_settings(
             warn(decoded, note.warning)
     if texts is not None and len(rows := (kinds == KINDS["settings"]).nonzero()[0]):
         facts += _stated(cells.where(rows), take(texts, rows), catalog)
-    if facts:
-        settings = pl.DataFrame(
-            [(time_us, *fact) for time_us, fact in facts],
-            schema={"time": INTEGER, **dict.fromkeys(Fact._fields, TEXT)},
-            orient="row",
-        )
-        if settings["device"].null_count():
-            settings = settings.with_columns(pl.col("device").fill_null(_fallback_device(context, decoded)))
-        decoded.records["settings"] = SETTINGS.conform(_changes_only(settings))
+    return facts
 
 
-def _stated(cells: Cells, texts: pl.Series, catalog: Catalog) -> list[tuple[int, Fact]]:
+def add_settings(facts: list[Sighting], context: Context, decoded: Decoded) -> None:
+    """A fact is kept where it is first seen, and wherever it changes."""
+    rows = []
+    latest: dict[tuple[str, str, str | None], str] = {}
+    for time_us, fact in sorted(facts, key=lambda sighting: (sighting[0], sighting[1].value)):
+        device = fact.device or _fallback_device(context, decoded)
+        if latest.get((device, fact.key, fact.port)) != fact.value:
+            latest[device, fact.key, fact.port] = fact.value
+            rows.append((time_us, device, fact.key, fact.value, fact.port))
+    schema = {"time": INTEGER, **dict.fromkeys(Fact._fields, TEXT)}
+    decoded.records["settings"] = SETTINGS.conform(pl.DataFrame(rows, schema=schema, orient="row"))
+
+
+def _stated(cells: Cells, texts: pl.Series, catalog: Catalog) -> list[Sighting]:
     places = catalog.places["settings"].frame[pl.Series(cells.places)].rows()
     rules = (catalog.meanings.items[number].rule for number in cells.meanings.tolist())
     return [
@@ -88,8 +90,3 @@ def _stated(cells: Cells, texts: pl.Series, catalog: Catalog) -> list[tuple[int,
         for time_us, rule, text, (device, port) in zip(cells.time_us.tolist(), rules, texts, places, strict=True)
         if rule.metric == "setting" and text.strip() not in ("", "null", "N/A")
     ]
-
-
-def _changes_only(settings: pl.DataFrame) -> pl.DataFrame:
-    fact = pl.struct(Fact._fields)
-    return settings.sort("device", "key", "port", "time", "value").filter(fact.ne_missing(fact.shift()))

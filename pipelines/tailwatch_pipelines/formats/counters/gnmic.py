@@ -1,15 +1,21 @@
 """gNMI as gnmic writes it: the `event`, `json` and `protojson` formats, from Kafka or from a terminal."""
 
 import re
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
 from tailwatch_pipelines.formats.counters.gnmi_updates import Notification, Update, add_notification, add_updates
-from tailwatch_pipelines.formats.counters.json_stream import Documents, json_start, one_document_a_line
+from tailwatch_pipelines.formats.counters.json_stream import (
+    BETWEEN_DOCUMENTS,
+    Documents,
+    json_start,
+    one_document_a_line,
+)
 from tailwatch_pipelines.formats.counters.json_values import EMPTY, JSON_TAGS, Time, read_objects, times_us
-from tailwatch_pipelines.formats.counters.readings import read_samples
+from tailwatch_pipelines.formats.counters.readings import Reading, read_blocks
 from tailwatch_pipelines.formats.counters.samples import SampleList
 
 
@@ -43,13 +49,17 @@ def _is_json(head: bytes) -> bool:
 
 
 def decode_gnmic(data: bytes, context: Context, fast: bool = True) -> Decoded:
-    decoded = Decoded()
+    return read_blocks(data, JSON_TAGS, context, partial(_add_block, fast=fast), BETWEEN_DOCUMENTS)
+
+
+def _add_block(data: bytes, context: Context, reading: Reading, fast: bool) -> None:
+    decoded = reading.decoded
     documents = Documents(data, _DECODER, context, decoded)
     messages, locate = documents.flattened(
         [batch if isinstance(batch, list) else (batch,) for batch in documents.items]
     )
     if not messages:
-        return decoded
+        return
     times = times_us([message.timestamp for message in messages], context)
     tags, values = [message.tags for message in messages], [message.values for message in messages]
     samples, faults = read_objects(tags, values, times, fast)
@@ -59,7 +69,7 @@ def decode_gnmic(data: bytes, context: Context, fast: bool = True) -> Decoded:
     for position, reason in faults.items():
         line, raw = locate(position)
         decoded.reject(context, line, reason, raw)
-    return read_samples(found.finish(samples), JSON_TAGS, locate, context, decoded)
+    reading.add(found.finish(samples), locate, context)
 
 
 def _add_other(

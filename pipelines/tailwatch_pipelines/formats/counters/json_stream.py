@@ -17,6 +17,8 @@ from tailwatch_pipelines.formats.counters.spans import valid_utf8
 Document = TypeVar("Document")
 Message = TypeVar("Message")
 
+# No sound document holds this.
+BETWEEN_DOCUMENTS = re.compile(rb"[}\]]\n(?=[\[{])")
 _OPENING = re.compile(rb"^[\[{]", re.MULTILINE)
 # An indented document ends with the first line that is not indented.
 _INDENTED = re.compile(rb"[ \t]*[\[{][ \t\r\[{]*\n(?:[ \t\r].*\n?|\n)*+(?:[\]}].*)?")

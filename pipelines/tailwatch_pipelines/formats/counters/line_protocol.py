@@ -4,16 +4,17 @@ This parser is the rule. `line_columns` takes the ordinary lines off its hands.
 """
 
 import re
+from functools import partial
 
 import numpy as np
 import polars as pl
 
-from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
+from tailwatch_pipelines.formats.base import Context, Decoded, Format
 from tailwatch_pipelines.formats.counters.catalog import Dialect
 from tailwatch_pipelines.formats.counters.line_columns import BOOLEAN, cut_points
 from tailwatch_pipelines.formats.counters.lookup import Integers
 from tailwatch_pipelines.formats.counters.measurements import Points, split_points
-from tailwatch_pipelines.formats.counters.readings import read_samples
+from tailwatch_pipelines.formats.counters.readings import Reading, read_blocks
 from tailwatch_pipelines.formats.counters.samples import (
     BAD_TIME,
     NO_TIME,
@@ -54,14 +55,18 @@ def _detect(head: bytes) -> bool:
 
 
 def decode_line_protocol(data: bytes, context: Context, fast: bool = True) -> Decoded:
-    decoded, lines = Decoded(), Lines(data)
+    return read_blocks(data, _DIALECT, context, partial(_add_block, fast=fast))
+
+
+def _add_block(data: bytes, context: Context, reading: Reading, fast: bool) -> None:
+    decoded, lines = reading.decoded, Lines(data)
     points, left = cut_points(lines, context.precision) if fast else (None, np.arange(len(lines.ends)))
     if points is None or len(left):
         plain = _parse_plainly(lines, left, context, decoded)
         points = plain if points is None else points.then(plain)
     samples, records = split_points(points, _read_tags, lines.locate, context)
-    read_samples(samples, _DIALECT, lines.locate, context, decoded)
-    return combine([decoded, *records]) if records else decoded
+    reading.add(samples, lines.locate, context)
+    reading.others += records
 
 
 def _parse_plainly(lines: Lines, numbers: Integers, context: Context, decoded: Decoded) -> Points:

@@ -4,13 +4,14 @@ Ordinary lines are cut as columns. The plain parser is the rule, and gets every 
 """
 
 import re
+from functools import partial
 
 import numpy as np
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
 from tailwatch_pipelines.formats.counters.catalog import Dialect
 from tailwatch_pipelines.formats.counters.lookup import Flags, Integers, Memo
-from tailwatch_pipelines.formats.counters.readings import read_samples
+from tailwatch_pipelines.formats.counters.readings import Reading, read_blocks
 from tailwatch_pipelines.formats.counters.samples import (
     NO_TIME,
     Keys,
@@ -74,13 +75,17 @@ def _is_reading(text: str) -> bool:
 
 
 def decode_prometheus_text(data: bytes, context: Context, fast: bool = True) -> Decoded:
-    decoded, lines = Decoded(), Lines(data)
+    return read_blocks(data, _DIALECT, context, partial(_add_block, fast=fast))
+
+
+def _add_block(data: bytes, context: Context, reading: Reading, fast: bool) -> None:
+    decoded, lines = reading.decoded, Lines(data)
     samples, left = cut_samples(lines) if fast else (None, np.arange(len(lines.ends)))
     found = SampleList()
     for number in left.tolist():
         if fault := _parse_plainly(lines[number].decode().strip(" \t\r"), number, found):
             decoded.reject(context, number + 1, fault, lines[number])
-    return read_samples(found.finish(samples), _DIALECT, lines.locate, context, decoded)
+    reading.add(found.finish(samples), lines.locate, context)
 
 
 def _parse_plainly(text: str, number: int, found: SampleList) -> str | None:

@@ -1,15 +1,21 @@
 """Telegraf's JSON: one metric a message, or a batch under `metrics`."""
 
 import re
+from functools import partial
 
 import msgspec
 import polars as pl
 
-from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
-from tailwatch_pipelines.formats.counters.json_stream import Documents, json_start, one_document_a_line
+from tailwatch_pipelines.formats.base import Context, Decoded, Format
+from tailwatch_pipelines.formats.counters.json_stream import (
+    BETWEEN_DOCUMENTS,
+    Documents,
+    json_start,
+    one_document_a_line,
+)
 from tailwatch_pipelines.formats.counters.json_values import EMPTY, JSON_TAGS, Time, read_objects, times_us
 from tailwatch_pipelines.formats.counters.measurements import Points, split_points
-from tailwatch_pipelines.formats.counters.readings import read_samples
+from tailwatch_pipelines.formats.counters.readings import Reading, read_blocks
 from tailwatch_pipelines.formats.counters.samples import Keys, json_labels
 
 
@@ -29,13 +35,17 @@ def _detect(head: bytes) -> bool:
 
 
 def decode_telegraf_json(data: bytes, context: Context, fast: bool = True) -> Decoded:
-    decoded = Decoded()
+    return read_blocks(data, JSON_TAGS, context, partial(_add_block, fast=fast), BETWEEN_DOCUMENTS)
+
+
+def _add_block(data: bytes, context: Context, reading: Reading, fast: bool) -> None:
+    decoded = reading.decoded
     documents = Documents(data, _DECODER, context, decoded)
     metrics, locate = documents.flattened(
         [batch if isinstance(batch, list) else batch.metrics or (batch,) for batch in documents.items]
     )
     if not metrics:
-        return decoded
+        return
     times = times_us([metric.timestamp for metric in metrics], context)
     fields = [metric.fields for metric in metrics]
     samples, faults = read_objects([metric.tags for metric in metrics], fields, times, fast)
@@ -45,8 +55,8 @@ def decode_telegraf_json(data: bytes, context: Context, fast: bool = True) -> De
         decoded.reject(context, line, reason, raw)
     measurements = Keys.of(pl.Series([metric.name for metric in metrics], dtype=pl.String)).at(samples.message)
     samples, records = split_points(Points(samples, measurements), json_labels, locate, context)
-    read_samples(samples, JSON_TAGS, locate, context, decoded)
-    return combine([decoded, *records]) if records else decoded
+    reading.add(samples, locate, context)
+    reading.others += records
 
 
 TELEGRAF_JSON = Format(

@@ -1,6 +1,7 @@
 """The units that sources use, the values that a metric can take, and values that come as words."""
 
 import base64
+import math
 import re
 import struct
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ class Unit:
     up_code: int = 0
     # The setting that must be made before this unit can be converted.
     needs: str | None = None
+
+    @property
+    def divisor(self) -> float:
+        """The scale as a whole divisor, or 1. 57 / 100 is 0.57, where 57 * 0.01 is 0.5700000000000001."""
+        inverse = min(1 / self.scale, 2.0**53)
+        return round(inverse) if math.isclose(round(inverse) * self.scale, 1) else 1
 
 
 _UNITS = {
