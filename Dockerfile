@@ -1,4 +1,4 @@
-FROM python:3.12-slim AS build
+FROM python:3.11-slim AS build
 RUN python -m venv /opt/tailwatch
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
@@ -7,7 +7,7 @@ COPY dashboards dashboards
 COPY service service
 RUN /opt/tailwatch/bin/pip install --no-cache-dir --constraint constraints.txt .
 
-FROM python:3.12-slim
+FROM python:3.11-slim
 RUN useradd --uid 10001 --create-home tailwatch && install -d -o tailwatch -g tailwatch /data
 COPY --from=build /opt/tailwatch /opt/tailwatch
 ENV PATH=/opt/tailwatch/bin:$PATH PYTHONUNBUFFERED=1

@@ -282,6 +282,7 @@ def test_events_are_counted_while_they_last(series):
 def test_without_a_range_the_last_hour_of_data_is_given(series):
     series.store(collectives=collectives(seconds=[-4_000, 0, 60]))
     assert sum(row["count"] for row in series.client.get("/api/v1/series/collectives").json()["rows"]) == 2
+    assert sum(row["count"] for row in series.client.get("/api/v1/series/collectives?from=0").json()["rows"]) == 3
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 import polars as pl
@@ -15,6 +15,7 @@ from tailwatch_pipelines.records import TIME, RecordName
 MINUTE, HOUR, DAY = 60, 3_600, 86_400
 # Each of those from a minute up holds whole minutes, and each from an hour up whole hours, as the rollups do.
 WIDTHS_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1_800, HOUR, 2 * HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 DEFAULT_RANGE = timedelta(hours=1)
 # More raw rows than this take too long for a panel that refreshes, so rollups or samples answer instead.
 MAX_RAW_ROWS = 400_000
@@ -90,12 +91,13 @@ def floor(time: datetime, seconds: int) -> datetime:
     return time - timedelta(seconds=int(time.timestamp()) % seconds, microseconds=time.microsecond)
 
 
-def bounded(span: Span, service: Service) -> Span:
-    """An open end is the latest data, and an open start an hour before the end."""
+def bounded(span: Span, service: Service, start_given: bool) -> Span:
+    """An open end is the latest data, and a missing start an hour before the end."""
     end = span.end
     if end == LATEST:
         end = max(service.store.watermark() or service.clock(), span.start) + timedelta(microseconds=1)
-    return Span(end - DEFAULT_RANGE if span.start == EARLIEST else span.start, end)
+    start = span.start if start_given else end - DEFAULT_RANGE
+    return Span(max(start, EPOCH), max(end, EPOCH + timedelta(microseconds=1)))
 
 
 def with_gaps(rows: pl.DataFrame, grid: Grid) -> pl.DataFrame:

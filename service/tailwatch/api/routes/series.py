@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import polars as pl
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BaseModel
 
 from tailwatch.api.dependencies import ServiceDep, SpanDep
@@ -56,8 +56,8 @@ async def _selection(
     return Selection(job, op, int(size) if size else None)
 
 
-def _range(service: ServiceDep, span: SpanDep) -> Span:
-    return bounded(span, service)
+def _range(request: Request, service: ServiceDep, span: SpanDep) -> Span:
+    return bounded(span, service, start_given=bool(request.query_params.get("from")))
 
 
 RangeDep = Annotated[Span, Depends(_range)]
