@@ -107,7 +107,7 @@ def rollout(seed: int, effect: str, affected: int, rate: int) -> Outcome:
         if called_at is None:
             afters = [whole.within(settled // SLOT_SECONDS, end // SLOT_SECONDS - 1) for whole in slots]
             pairs = [
-                Pair("job", "job", Shape("AllReduce", size, 8), size, Contrast(*sides))
+                Pair(["job"], ["job"], Shape("AllReduce", size, 8), size, Contrast(*sides))
                 for size, sides in enumerate(zip(befores, afters, strict=True))
             ]
             verdict = judge(Matched(pairs, 0, 0.0), THRESHOLDS, looks=LOOKS).outcome

@@ -40,6 +40,12 @@ def test_compare_prints_names_as_text(tmp_path):
     assert "[red]x[/bold]" in tailwatch("compare", *folders, "--job", "[red]x[/bold]").stdout
 
 
+def test_compare_writes_a_page_beside_its_json(tmp_path):
+    folders = [saved(tmp_path / side, job("a", "h1", 0, 2)) for side in ("before", "after")]
+    verdict = json.loads(tailwatch("compare", *folders, "--json", "--html", tmp_path / "page.html").stdout)
+    assert verdict["summary"] in (tmp_path / "page.html").read_text()
+
+
 def test_compare_names_the_side_without_durations(tmp_path):
     (tmp_path / "changes.csv").write_text("time,kind,scope\n2026-11-01T00:00:00Z,nccl,*\n")
     with pytest.raises(InputError, match=r"changes\.csv holds no collectives"):

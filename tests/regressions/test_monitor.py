@@ -143,6 +143,14 @@ def test_each_host_switches_over_at_its_own_time_and_reboot_and_warm_up_are_left
     assert [group.p99_ratio for group in result.groups] == pytest.approx([1.2, 1.2], abs=0.04)
 
 
+def test_hosts_that_switch_over_later_are_the_controls_of_the_first(service):
+    jobs = [job(f"job {host}", host, 0, 30, step(5, 1.3)) for host in ("h1", "h2")]
+    [result] = announced(analysed(service, change(5, "h1"), change(20, "h2"), *jobs))
+    assert (result.jobs, result.groups[0].control.jobs) == (["job h1", "job h2"], ["job h2"])
+    assert result.groups[0].p50_ratio == pytest.approx(1.3, abs=0.02)
+    assert result.verdict != "regression"
+
+
 def test_jobs_of_the_same_shape_are_compared_across_an_idle_day(service):
     [result] = analysed(service, job("mon", "h1 h2", 0, 5), change(600), job("tue", "h1 h2", 1500, 1505, step(0, 1.3)))
     assert (result.verdict, result.groups[0].job_before, result.groups[0].job) == ("regression", "mon", "tue")

@@ -82,8 +82,10 @@ def test_two_periods_are_compared_also_after_their_samples_have_expired(service,
     )
     periods = {"before_to": at(10).isoformat(), "after_from": at(10).isoformat()}
     fresh = compared(client, **periods)
-    clock.advance(days=30)
-    service.housekeeping.run()
+    service.monitor.catch_up()
+    for days in (1, 30):
+        clock.advance(days=days)
+        service.housekeeping.run()
     assert service.store.row_counts()["collectives"] == 0
     for verdict in (fresh, compared(client, **periods), compared(client, before_version="x", after_version="nccl=y")):
         assert verdict["verdict"] == "regression"

@@ -12,8 +12,6 @@ import polars as pl
 from tailwatch_pipelines.regressions.results import Change
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 
-# A longer list of names is not spelled out in `scope`; `switch_overs` still has them all.
-MAX_NAMES_IN_SCOPE = 64
 # How many earlier changes of its kind a change is tried against, as their rollback.
 ROLLBACK_DEPTH = 50
 # A value that changes more often is a gauge, or two sources that disagree, and not a setting that someone changes.
@@ -128,8 +126,7 @@ def _merged(steps: Sequence[Change]) -> Change:
     if len(steps) == 1:
         return steps[0]
     times = {name: time for step in steps for name, time in switch_times(step).items()}
-    names = sorted(times)
-    scope = " ".join(names[:MAX_NAMES_IN_SCOPE]) + (" ..." if len(names) > MAX_NAMES_IN_SCOPE else "")
+    scope = " ".join(sorted(times))
     was = ", ".join(sorted({step.from_ for step in steps if step.from_})) or None
     return steps[0].model_copy(update={"scope": scope, "from_": was, "switch_overs": times})
 

@@ -32,7 +32,7 @@ def new_values(before: pl.DataFrame, after: pl.DataFrame) -> dict[str, str]:
 
 def with_conditions(finding: Finding, job_hosts: pl.DataFrame, settings: pl.DataFrame) -> Finding:
     """Name the settings that every slowed job's hosts share, and in which every job that was spared differs."""
-    verdicts = [(job, g.verdict) for g in finding.groups if g.role == "changed" for job in (g.job or "").split()]
+    verdicts = [(job, g.verdict) for g in finding.groups if g.role == "changed" for job in g.jobs]
     slowed = {job for job, verdict in verdicts if verdict == "regression"}
     spared = {job for job, verdict in verdicts if verdict in ("no_change", "improvement")} - slowed
     if not slowed or not spared:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -57,16 +57,26 @@ def adjust(pair: Pair, controls: Sequence[Pair], min_samples: int) -> Adjustment
     same_kind = [other for other in controls if (other.shape.size is None) == (pair.shape.size is None)]
     for candidates in (same_shape, same_kind, controls):
         busiest = sorted(candidates, key=lambda other: -other.contrast.fewest_samples)[:MAX_CONTROLS]
-        cut = [(other.job, _same_hours(other.contrast, pair.contrast)) for other in busiest]
-        usable = [(job, contrast) for job, contrast in cut if contrast.testable(min_samples)]
+        cut = [(other.jobs, _same_hours(other.contrast, pair.contrast)) for other in busiest]
+        usable = [(jobs, contrast) for jobs, contrast in cut if contrast.testable(min_samples)]
         if usable:
             return _adjustment(pair.contrast, usable, alike=candidates is same_shape)
     return None
 
 
+def later_waves(pair: Pair, changed: Sequence[Pair]) -> list[Pair]:
+    """In a rolling change, the groups that were still untouched for a while after this one had switched over."""
+    return [
+        replace(other, contrast=Contrast(other.contrast.before, other.contrast.before))
+        for other in changed
+        if other is not pair
+        and other.contrast.before.last_slot > pair.contrast.after.first_slot > pair.contrast.before.last_slot
+    ]
+
+
 def _same_hours(control: Contrast, changed: Contrast) -> Contrast:
     before, after = (
-        side.within(int(like.slots.min()), int(like.slots.max()))
+        side.within(like.first_slot, like.last_slot)
         for side, like in ((control.before, changed.before), (control.after, changed.after))
     )
     # The uncut contrast has its ratios worked out already.
@@ -75,7 +85,7 @@ def _same_hours(control: Contrast, changed: Contrast) -> Contrast:
     )
 
 
-def _adjustment(own: Contrast, controls: Sequence[tuple[str, Contrast]], *, alike: bool) -> Adjustment:
+def _adjustment(own: Contrast, controls: Sequence[tuple[list[str], Contrast]], *, alike: bool) -> Adjustment:
     shifts, margins = {}, {}
     for name in own.ratios:
         if found := [contrast.ratios[name] for _, contrast in controls if name in contrast.ratios]:
@@ -87,7 +97,7 @@ def _adjustment(own: Contrast, controls: Sequence[tuple[str, Contrast]], *, alik
             shifts[name] = Estimate(float(np.median(values)), below, above)
             margins[name] = _margin(found, alike=alike)
     adjusted = {name: own.ratios[name].minus(shift) for name, shift in shifts.items()}
-    return Adjustment(sorted({job for job, _ in controls}), alike, shifts, margins, adjusted)
+    return Adjustment(sorted({job for jobs, _ in controls for job in jobs}), alike, shifts, margins, adjusted)
 
 
 def _margin(ratios: Sequence[Estimate], *, alike: bool) -> float:

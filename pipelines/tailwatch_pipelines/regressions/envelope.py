@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tailwatch_pipelines.regressions.results import PERCENTILES, Group, Interval, Outcome, Percentile, Verdict
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 
-# Fewer samples than this cannot bound a p99 from above, so a pass then only needs it not to be shown outside.
-SAMPLES_TO_BOUND_P99 = 1_000
+# It takes ten samples beyond a percentile to bound it from above. With fewer it only must not be shown outside.
+SAMPLES_TO_BOUND: dict[Percentile, int] = {"p50": 0, "p95": 200, "p99": 1_000}
 # Past this share of the later side's time in groups that the earlier side lacks, the workload is another one.
 MAX_UNCOMPARED_SHARE = 0.5
 
@@ -24,7 +24,7 @@ def is_inside(group: Group, thresholds: RegressionThresholds) -> bool:
         samples >= thresholds.min_samples_to_pass
         and bool(intervals)
         and all(
-            (low if name == "p99" and samples < SAMPLES_TO_BOUND_P99 else high) <= thresholds.envelope.limit(name)
+            (low if samples < SAMPLES_TO_BOUND[name] else high) <= thresholds.envelope.limit(name)
             for name, (low, high) in intervals.items()
         )
     )

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from tailwatch_pipelines.regressions.contrast import SPEAKS_FOR, Contrast, Test, joint_tests
-from tailwatch_pipelines.regressions.controls import Adjustment, adjust, as_ratio
+from tailwatch_pipelines.regressions.controls import Adjustment, adjust, as_ratio, later_waves
 from tailwatch_pipelines.regressions.envelope import is_inside, looks_slower, overall
 from tailwatch_pipelines.regressions.matching import Matched, Pair
 from tailwatch_pipelines.regressions.results import Group, Outcome, Percentile
@@ -37,13 +37,21 @@ class Finding:
 
 
 def judge(
-    changed: Matched, thresholds: RegressionThresholds, *, controls: Sequence[Pair] = (), looks: int = 1
+    changed: Matched,
+    thresholds: RegressionThresholds,
+    *,
+    controls: Sequence[Pair] = (),
+    looks: int = 1,
+    rolling: bool = False,
 ) -> Finding:
-    """Judge the changed groups. `looks` is how many times the same question is put as data arrives."""
+    """Judge the changed groups. `looks` is how many times the same question is put as data arrives.
+
+    In a `rolling` change that leaves no hosts untouched, those that switch over later are the controls.
+    """
     rate = thresholds.false_alarm_rate / looks
-    groups = _judge_groups(changed.pairs, controls, thresholds, rate)
+    groups = _judge_groups(changed.pairs, controls, changed.pairs if rolling else (), thresholds, rate)
     untouched = [
-        group.model_copy(update={"role": "control"}) for group in _judge_groups(controls, (), thresholds, rate)
+        group.model_copy(update={"role": "control"}) for group in _judge_groups(controls, (), (), thresholds, rate)
     ]
     outcome, notes = overall(groups, changed.unmatched_share, thresholds)
     if any(group.verdict == "regression" for group in untouched):
@@ -56,7 +64,11 @@ def judge(
 
 
 def _judge_groups(
-    pairs: Sequence[Pair], controls: Sequence[Pair], thresholds: RegressionThresholds, rate: float
+    pairs: Sequence[Pair],
+    controls: Sequence[Pair],
+    waves: Sequence[Pair],
+    thresholds: RegressionThresholds,
+    rate: float,
 ) -> list[Group]:
     tested = {
         index: pair.contrast for index, pair in enumerate(pairs) if pair.contrast.testable(thresholds.min_samples)
@@ -66,7 +78,9 @@ def _judge_groups(
     joint = list(joint_tests(list(tested.values())).values()) if tested else []
     levels = {way: _level(list(tested.values()), joint, way, strict) for way in (SLOWER, FASTER)}
     return [
-        _judge_group(pair, adjust(pair, controls, thresholds.min_samples), levels, strict, thresholds)
+        _judge_group(
+            pair, adjust(pair, controls or later_waves(pair, waves), thresholds.min_samples), levels, strict, thresholds
+        )
         if index in tested
         else _described(pair)
         for index, pair in enumerate(pairs)
@@ -135,8 +149,9 @@ def _described(pair: Pair) -> Group:
     contrast = pair.contrast
     ratios = {name: as_ratio(ratio.value) for name, ratio in contrast.ratios.items()}
     return Group(
-        job=pair.job,
-        job_before=pair.job_before if pair.job_before != pair.job else None,
+        job=" ".join(pair.jobs),
+        jobs=pair.jobs,
+        job_before=" ".join(pair.jobs_before) if pair.jobs_before != pair.jobs else None,
         op=pair.shape.op,
         bytes=pair.bytes,
         nranks=pair.shape.nranks,

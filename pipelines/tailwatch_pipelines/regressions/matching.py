@@ -28,8 +28,8 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Pair:
-    job: str
-    job_before: str
+    jobs: list[str]
+    jobs_before: list[str]
     shape: Shape
     bytes: int | None
     contrast: Contrast
@@ -66,7 +66,7 @@ def match(before: pl.DataFrame, after: pl.DataFrame, half_width: float, *, any_j
     if any_job:
         likenesses.append(lambda side, job: None)
     pairs = [pair for likeness in likenesses for pair in _take_pairs(earlier, later, likeness, half_width)]
-    pairs.sort(key=lambda pair: (pair.job, pair.shape.op, pair.shape.nranks or 0, pair.bytes or 0))
+    pairs.sort(key=lambda pair: (pair.jobs, pair.shape.op, pair.shape.nranks or 0, pair.bytes or 0))
     return Matched(pairs, len(earlier) + len(later), sum(map(_seconds, later.values())) / seconds if seconds else 0.0)
 
 
@@ -103,8 +103,7 @@ def _take_pairs(
             after = pl.concat(later.pop((job, shape)) for job in sorted(new))
             size = after["bytes"].max()
             contrast = Contrast(_side(before, half_width), _side(after, half_width))
-            names = " ".join(sorted(new)), " ".join(sorted(old))
-            pairs.append(Pair(*names, shape, size if isinstance(size, int) else None, contrast))
+            pairs.append(Pair(sorted(new), sorted(old), shape, size if isinstance(size, int) else None, contrast))
     return pairs
 
 

@@ -56,6 +56,8 @@ class Group(BaseModel):
     """Like compared with like. Ratios are of durations, after over before, and intervals are 95% ones."""
 
     job: str | None
+    # `job` joins these names, where the later side is several jobs of the same shape.
+    jobs: list[str] = []
     # A collective's operation, or a timing's name such as "step".
     op: str
     bytes: int | None

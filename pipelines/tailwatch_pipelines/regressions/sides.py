@@ -90,6 +90,14 @@ class Side:
         return int(self.counts.sum())
 
     @cached_property
+    def first_slot(self) -> int:
+        return int(self.slots.min())
+
+    @cached_property
+    def last_slot(self) -> int:
+        return int(self.slots.max())
+
+    @cached_property
     def blocks(self) -> Integers:
         return blocks_of(self.slots)
 

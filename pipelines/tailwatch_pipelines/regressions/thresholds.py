@@ -13,10 +13,10 @@ class Envelope(Options):
     """A pass needs the median's ratio shown to be below this. A few minutes of a busy job can show 10%."""
 
     p95: float = Field(default=1.4, gt=1)
-    """The same for p95. It is wider because tails are noisier."""
+    """The same for p95, from 200 samples a side. It is wider because tails are noisier."""
 
     p99: float = Field(default=1.5, gt=1)
-    """The same for p99, where a side has enough samples to bound it. A healthy p99 wanders by a quarter."""
+    """The same for p99, from 1,000 samples a side. A healthy p99 wanders by a quarter."""
 
     def limit(self, percentile: Percentile) -> float:
         return {"p50": self.p50, "p95": self.p95, "p99": self.p99}[percentile]

@@ -51,6 +51,8 @@ class Selection:
     confounders: list[Confounder] = field(default_factory=list)
     # Jobs in which a fault of one link or host began with the change.
     faulty_jobs: list[str] = field(default_factory=list)
+    # Cohorts switch over at different times.
+    rolling: bool = False
 
     def span(self, side: str) -> Span | None:
         own = [window for window in self.windows if window.side == side and window.role == "changed"]
@@ -109,7 +111,7 @@ def around_change(
     untouched = Exposure(change.time, change.time)
     own = {number: exposures.get(number, untouched) for number in (fleet.cohorts if announced else exposures)}
     limits = dict.fromkeys(own, Span(sides[0].start, sides[1].end))
-    selection = Selection()
+    selection = Selection(rolling=announced and change.last_switch_over > change.time)
     for other in others:
         theirs = {number: times for number, times in fleet.exposures(switch_times(other)).items() if number in limits}
         undoing = other.rollback_of == change.id or change.rollback_of == other.id

@@ -23,7 +23,8 @@ def conclude(
 ) -> Verdict:
     """One verdict from each kind of evidence that has something to compare. `changed` gives the new versions."""
     informed = [finding for finding in findings if finding.groups] or findings
-    outcome = min((finding.outcome for finding in informed), key=PRECEDENCE.index, default="inconclusive")
+    outcomes = {finding.outcome for finding in informed}
+    outcome: Outcome = next((one for one in PRECEDENCE if one in outcomes), "inconclusive")
     groups = _with_bandwidth([group for finding in informed for group in finding.groups])
     bands = _bands(groups)
     said = [note for finding in informed for note in finding.notes]

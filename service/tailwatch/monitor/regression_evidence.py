@@ -22,7 +22,7 @@ from tailwatch_pipelines.regressions.judge import Finding, judge
 from tailwatch_pipelines.regressions.matching import Matched, match
 from tailwatch_pipelines.regressions.results import Difference, Verdict
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
-from tailwatch_pipelines.regressions.windows import MINUTE, RESTART_GAP, WINDOWS, Selection, warming_up
+from tailwatch_pipelines.regressions.windows import MINUTE, WINDOWS, Selection, warming_up
 from tailwatch_pipelines.regressions.wording import conclude
 
 SIDES = ("before", "after")
@@ -31,6 +31,8 @@ MAX_ROWS = 1_000_000
 # Counter rates are read from this much of each side, on this many hosts and as many of their switches.
 RATE_SPAN = timedelta(minutes=5)
 RATE_DEVICES = 16
+# A restart shows as a gap in a job's samples, so they are looked at from this far back.
+LONGEST_REBOOT = timedelta(hours=1)
 
 Runs = tuple[pl.DataFrame, pl.DataFrame]
 
@@ -100,7 +102,8 @@ class Evidence:
             rows = self._samples(selection)
             own = rows.filter(role="changed")
             controls = self._matched(rows.filter(role="control"), any_job=False).pairs
-            finding = judge(self._matched(own, any_job), self.thresholds, controls=controls, looks=looks)
+            matched = self._matched(own, any_job)
+            finding = judge(matched, self.thresholds, controls=controls, looks=looks, rolling=selection.rolling)
             findings.append(_doubted(self._with_conditions(finding, selection, fleet), selection.faulty_jobs))
             found += self._differences(selection, fleet, own)
         if runs[0].height and runs[1].height:
@@ -121,13 +124,11 @@ class Evidence:
     def _samples(self, selection: Selection) -> pl.DataFrame:
         """Rows of SAMPLES with `side` and `role` in place of `cohort`."""
         windows = pl.DataFrame(selection.windows, schema=WINDOWS, orient="row")
-        spans = merge_spans(Span(window.start, window.end) for window in selection.windows)
+        spans = merge_spans((Span(window.start, window.end) for window in selection.windows), gap=MINUTE)
         key = ["time", "side", "role", "job", "op", "bytes", "nranks", "algo", "bin"]
         rows = pl.DataFrame(schema={**samples.SAMPLES, "side": TEXT, "role": TEXT}).select(*key, "count")
         slot_seconds = samples.SLOT_SECONDS
-        for piece in sorted(
-            {piece for span in merge_spans(spans, MINUTE) for piece in summaries.read_pieces(self.store, span)}
-        ):
+        for piece in (piece for span in spans for piece in summaries.read_pieces(self.store, span)):
             rows = pl.concat([rows, self._piece(piece, windows, selection).select(rows.columns)])
             while True:
                 slot = pl.col("time").dt.truncate(timedelta(seconds=slot_seconds))
@@ -140,10 +141,7 @@ class Evidence:
     def _piece(self, span: Span, windows: pl.DataFrame, selection: Selection) -> pl.DataFrame:
         slots = self.store.summaries.read(summaries.SAMPLES, samples.SAMPLES, span)
         covered = slots["time"].dt.truncate("1m").unique()
-        # A restart shows as a gap, so this looks back as far as a reboot can take.
-        around = span.widened(
-            max(timedelta(hours=1), RESTART_GAP), RESTART_GAP + timedelta(seconds=2 * self.thresholds.warmup_seconds)
-        )
+        around = span.widened(LONGEST_REBOOT, MINUTE + timedelta(seconds=2 * self.thresholds.warmup_seconds))
         cold = warming_up(summaries.job_slots(self.store, around), self.thresholds.warmup_seconds)
         slots = slots.join(cold, on=["job", "time"], how="anti").join(windows.drop("job"), on="cohort")
         parts = [_inside(slots, timedelta(seconds=samples.SLOT_SECONDS), selection)]
@@ -208,7 +206,7 @@ def _whole_jobs(windows: pl.DataFrame) -> pl.DataFrame:
 def _doubted(finding: Finding, faulty_jobs: Collection[str]) -> Finding:
     """A regression that shows only in jobs with a fault of their own is no accusation."""
     slowed = [group for group in finding.groups if group.verdict == "regression" and group.role == "changed"]
-    if not slowed or not all(set((group.job or "").split()) <= set(faulty_jobs) for group in slowed):
+    if not slowed or not all(set(group.jobs) <= set(faulty_jobs) for group in slowed):
         return finding
     groups = [g.model_copy(update={"verdict": "inconclusive"}) if g in slowed else g for g in finding.groups]
     note = "Jobs got slower, but a fault began in them at the same time. Clear it, then compare again."

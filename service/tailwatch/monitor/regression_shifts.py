@@ -7,7 +7,8 @@ from functools import partial
 import polars as pl
 
 from tailwatch.monitor import regression_summaries as summaries
-from tailwatch.monitor.regression_watches import REGRESSIONS, WATCHES, Watch
+from tailwatch.monitor.regression_plans import WATCHES, Watch
+from tailwatch.monitor.regression_watches import REGRESSIONS
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
 from tailwatch_pipelines.regressions import shifts

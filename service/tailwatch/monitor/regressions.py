@@ -4,7 +4,8 @@ from datetime import timedelta
 
 from tailwatch.monitor import regression_shifts, regression_summaries
 from tailwatch.monitor.regression_evidence import Evidence
-from tailwatch.monitor.regression_watches import NEARBY, REGRESSIONS, WATCHES, News, Watch, follow, overlap
+from tailwatch.monitor.regression_plans import NEARBY, WATCHES, Watch, overlap
+from tailwatch.monitor.regression_watches import REGRESSIONS, News, follow
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.history import ALWAYS, LATEST, Span
 from tailwatch_pipelines.regressions.changes import find_changes

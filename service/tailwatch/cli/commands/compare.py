@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+MAX_REJECTS_SHOWN = 20
+
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a ticket or a pull request.")]
 
 
@@ -19,6 +21,7 @@ def compare(
     after: Annotated[str, typer.Argument(help="The same from after it.", show_default=False)],
     as_json: flags.Json = False,
     as_markdown: Markdown = False,
+    html: flags.Html = None,
     config: flags.Config = None,
     job: flags.Job = None,
     device: flags.Device = None,
@@ -40,6 +43,10 @@ def compare(
     settings = load_settings(config)
     old, new = (_read(path, settings, job, device) for path in (before, after))
     verdict = comparing.compare(old, new, settings.regressions)
+    if html:
+        from tailwatch.web.report import write_report
+
+        write_report(html, regressions=[verdict])
     print_as_asked(verdict, as_json=as_json, as_markdown=as_markdown)
     raise typer.Exit(EXIT_STATUS[verdict.verdict])
 
@@ -51,12 +58,11 @@ def _read(path: str, settings: "Settings", job: str | None, device: str | None) 
     from tailwatch_pipelines.errors import InputError
     from tailwatch_pipelines.formats.base import combine
 
-    most_shown = 20
     decoded = combine(list(decode_files([path], settings.context(path, utc_now(), job=job, device=device))))
-    for message in [*decoded.warnings, *decoded.rejects[:most_shown]]:
+    for message in [*decoded.warnings, *decoded.rejects[:MAX_REJECTS_SHOWN]]:
         warn(message)
-    if decoded.rejected > most_shown:
-        warn(f"and {decoded.rejected - most_shown:,} more bad rows in {path}")
+    if decoded.rejected > MAX_REJECTS_SHOWN:
+        warn(f"and {decoded.rejected - MAX_REJECTS_SHOWN:,} more bad rows in {path}")
     if not decoded.records.keys() & {"collectives", "timings"}:
         raise InputError(f"{path} holds no collectives or timings, so there are no durations to compare")
     return decoded.records

@@ -1,0 +1,191 @@
+"""What a change's verdict is to be drawn from, worked out without reading any samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+
+import polars as pl
+from pydantic import BaseModel
+
+from tailwatch.monitor import regression_summaries as summaries
+from tailwatch.monitor.regression_evidence import Evidence, Runs
+from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.regressions import windows
+from tailwatch_pipelines.regressions.changes import switch_times
+from tailwatch_pipelines.regressions.fleet import Exposure, Fleet
+from tailwatch_pipelines.regressions.results import Change
+from tailwatch_pipelines.regressions.windows import INCIDENT_SLACK, NO_FAULT, Extent, Selection
+
+WATCHES = "verdict_watches"
+# A shift lists the nearest few changes within this time.
+NEARBY, MAX_NEARBY = timedelta(hours=24), 5
+# Only the nearest this many other changes are allowed for, which bounds the work when hundreds are recorded at once.
+MAX_OTHERS = 100
+
+
+class Watch(BaseModel):
+    """A change or a suspected shift, followed until its verdict is final.
+
+    From `start` to `end` is the data time on which the verdict depends. It has no end until the verdict is final.
+    """
+
+    id: str
+    start: datetime
+    end: datetime | None = None
+    change: Change
+    announced: bool = True
+    # Stands for all that went into the stored verdict, other than the samples themselves.
+    basis: str = ""
+
+
+def overlap(first: Sequence[Span], second: Sequence[Span]) -> bool:
+    return any(one.start < other.end and other.start < one.end for one in first for other in second)
+
+
+@dataclass
+class Plan:
+    change: Change
+    announced: bool
+    evidence: Evidence
+
+    @cached_property
+    def fleet(self) -> Fleet:
+        return self.evidence.fleet(
+            Span(self._reach(self._undone or self.change).start, self._reach(self.change).end), self.change.time
+        )
+
+    @cached_property
+    def selection(self) -> Selection:
+        before, after = self._extent.before, self._extent.after
+        return self._cleared(self._around(before, after)) if before and after else Selection()
+
+    @cached_property
+    def original(self) -> Selection | None:
+        """For a rollback: the same later side, against the time before the change that it undoes."""
+        after = self._extent.after
+        if not self._undone_extent or not after:
+            return None
+        if not (before := self._undone_extent.before):
+            return Selection()
+        selection = self._around(after, after)
+        later = [window for window in selection.windows if window.side == "after"]
+        selection.windows = later + [
+            windows.Window(
+                number,
+                cohort.job,
+                "changed" if number in self._exposures else "control",
+                "before",
+                before.start,
+                before.end,
+            )
+            for number, cohort in self.fleet.cohorts.items()
+        ]
+        return self._cleared(selection)
+
+    @cached_property
+    def runs(self) -> Runs:
+        """Benchmark runs in scope, from the previous change of those hosts to the next."""
+        change, runs = self.change, self.evidence.runs(self.depends_on)
+        if runs.is_empty() or not self.announced:
+            return runs.clear(), runs.clear()
+        names, bench = self.fleet.with_runs(runs, self.evidence.run_hosts(runs))
+        starts = dict(runs.group_by("run").agg(pl.col("time").min()).iter_rows())
+        sides = Span(self.depends_on.start, change.time), Span(change.time, self.depends_on.end)
+        # A benchmark warms itself up.
+        thresholds = self.evidence.thresholds.model_copy(update={"warmup_seconds": 0})
+        exposures = bench.exposures(switch_times(change))
+        chosen = windows.around_change(change, bench, exposures, sides, self._others, thresholds).windows
+        inside = [w for w in chosen if w.role == "changed" and w.start <= starts[names[w.cohort]] < w.end]
+        before, after = ([names[w.cohort] for w in inside if w.side == side] for side in ("before", "after"))
+        return runs.filter(pl.col("run").is_in(before)), runs.filter(pl.col("run").is_in(after))
+
+    @cached_property
+    def notes(self) -> list[str]:
+        before, after, globs = self._extent.before, self._extent.after, switch_times(self.change)
+        if all(side.height for side in self.runs):
+            return []
+        if not before and not after:
+            return [f"No job in the scope {self.change.scope[:200]} has sent collectives or timings around the change."]
+        if not before or not after:
+            return [f"There is no data from {'after' if before else 'before'} the change."]
+        if "*" not in globs and self.fleet.uncabled(name for glob in globs for name in self.fleet.named(glob)):
+            return ["The cabling of a switch in the scope is unknown, so every job is taken to cross it."]
+        return []
+
+    @cached_property
+    def nearby(self) -> list[Change]:
+        others = [] if self.announced else self._others
+        return [other for other in others if abs(other.time - self.change.time) <= NEARBY][:MAX_NEARBY]
+
+    @cached_property
+    def depends_on(self) -> Span:
+        """A side that is not full would take in any data within reach."""
+        first, extent = self._undone_extent or self._extent, self._extent
+        return Span(
+            first.before.start
+            if first.before and first.before_is_full
+            else self._reach(self._undone or self.change).start,
+            extent.after.end if extent.after and extent.after_is_full else self._reach(self.change).end,
+        )
+
+    def _reach(self, change: Change) -> Span:
+        hours = timedelta(hours=self.evidence.thresholds.reach_hours)
+        return Span(change.time, change.last_switch_over).widened(hours, hours)
+
+    @cached_property
+    def _undone(self) -> Change | None:
+        undone = self.change.rollback_of
+        watch = self.evidence.store.results.get(WATCHES, Watch, undone) if undone else None
+        return watch.change if watch else None
+
+    @cached_property
+    def _exposures(self) -> dict[int, Exposure]:
+        return self.fleet.exposures(switch_times(self.change))
+
+    @cached_property
+    def _extent(self) -> Extent:
+        return self._extent_of(self.change, self.change.last_switch_over)
+
+    @cached_property
+    def _undone_extent(self) -> Extent | None:
+        return self._extent_of(self._undone, self._undone.time) if self._undone else None
+
+    def _extent_of(self, change: Change, last: datetime) -> Extent:
+        minutes = summaries.busy_minutes(self.evidence.store, self._reach(change), self._exposures.keys())
+        return windows.extent_of(minutes, change.time, last, self.evidence.thresholds.window_minutes)
+
+    @cached_property
+    def _others(self) -> list[Change]:
+        """The other announced changes that can matter, nearest first."""
+        near = self.depends_on if self.announced else self.depends_on.widened(NEARBY, NEARBY)
+        others = [
+            watch.change
+            for watch in self.evidence.store.results.overlapping(WATCHES, Watch, near)
+            if watch.announced and watch.id != self.change.id
+            if watch.change.time < near.end and watch.change.last_switch_over >= near.start
+        ]
+        return sorted(others, key=lambda other: (abs(other.time - self.change.time), other.id))[:MAX_OTHERS]
+
+    def _around(self, before: Span, after: Span) -> Selection:
+        return windows.around_change(
+            self.change, self.fleet, self._exposures, (before, after), self._others, self.evidence.thresholds,
+            announced=self.announced,
+        )  # fmt: skip
+
+    def _cleared(self, selection: Selection) -> Selection:
+        """Without the windows in which their cohort did not run, and without the time of faults."""
+        if not (hull := selection.hull()):
+            return selection
+        ran = summaries.cohort_spans(self.evidence.store, hull)
+        selection.windows = [
+            w for w in selection.windows if w.cohort in ran and overlap([ran[w.cohort]], [Span(w.start, w.end)])
+        ]
+        incidents = self.evidence.incidents(hull)
+        edges = [time for one in incidents if one.cause not in NO_FAULT for time in (one.start, one.end) if time]
+        shift = Span(self.change.time, self.change.last_switch_over).widened(INCIDENT_SLACK, INCIDENT_SLACK)
+        # A fault also moves the jobs that it does not slow: one job's loss is another's gain.
+        if not self.announced and any(shift.start <= time <= shift.end for time in edges):
+            return Selection()
+        windows.without_faults(selection, incidents, self.change if self.announced else None, self.evidence.thresholds)
+        return selection
