@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import threading
 from datetime import datetime
 
 import pytest
 from aiokafka import AIOKafkaProducer
 
-from tailwatch.store import appending
+from tailwatch.store.store import Store
 from tailwatch.transports.kafka.consumer import Consumer
 from tailwatch.transports.kafka.reader import Reader
 from tailwatch.transports.options import KafkaOptions
@@ -142,12 +143,16 @@ def test_a_topic_re_created_while_running_is_read_from_its_start(kafka, tmp_path
     with consuming(tmp_path, kafka, topic, options={"refresh_seconds": 2}) as client:
         wait_for_messages(client, 5)
         kafka.delete_topic(topic)
-        kafka.produce(topic, events(5, 60))
+        kafka.produce(kafka.create_topic(topic), events(5, 60))
         wait_for(lambda: numbers(client.service) == list(range(60)))
+        kafka.delete_topic(topic)
+        assert wait_for(lambda: progress(client)["absent_topics"]) == {topic: "does not exist yet"}
+        kafka.produce(kafka.create_topic(topic, partitions=2), events(60, 70))
+        wait_for(lambda: numbers(client.service) == list(range(70)))
         assert losses(client.service) == []
 
 
-def test_messages_lost_to_retention_are_counted_once_and_durably(kafka, tmp_path):
+def test_messages_lost_to_retention_are_counted_once_and_alerted(kafka, tmp_path):
     topic = kafka.create_topic(partitions=2)
     kafka.produce(topic, events(0, 10), partition=0)
     with consuming(tmp_path, kafka, topic) as client:
@@ -163,6 +168,9 @@ def test_messages_lost_to_retention_are_counted_once_and_durably(kafka, tmp_path
         assert numbers(client.service) == [*range(10), *range(35, 50)]
     with consuming(tmp_path, kafka, topic) as client:
         wait_for_messages(client, 0)
+        assert progress(client)["lost_messages"] == 32
+        client.service.monitor.catch_up()
+        assert "expired before they were read" in client.get("/api/v1/alerts").text
         notes = sorted(losses(client.service), key=lambda note: note["partition"])
         assert all(datetime.fromisoformat(note.pop("time")).tzinfo for note in notes)
         assert notes == [
@@ -199,18 +207,18 @@ def test_transactions_leave_gaps_that_are_neither_loss_nor_lag(kafka, tmp_path):
 
 
 def test_poison_messages_are_set_aside_and_the_rest_goes_on(kafka, tmp_path, monkeypatch):
-    decode, admit = registry.decode, appending._admit_names
+    decode, append = registry.decode, Store.append
 
     def fragile_decode(data, *rest):
         return 1 / 0 if b"crasher" in data else decode(data, *rest)
 
-    def fragile_admit(store, batches, now):
+    def fragile_append(store, batches):
         if any("jammer" in batch.records["ports"]["device"] for batch in batches if "ports" in batch.records):
             raise RuntimeError("the store cannot take this row")
-        return admit(store, batches, now)
+        return append(store, batches)
 
     monkeypatch.setattr(registry, "decode", fragile_decode)
-    monkeypatch.setattr(appending, "_admit_names", fragile_admit)
+    monkeypatch.setattr(Store, "append", fragile_append)
     poison = {
         event(90)[:-9]: "not a readable message",
         b"\x00\xff\x00binary": "is binary",
@@ -261,14 +269,13 @@ def test_a_full_queue_pauses_the_consumer(kafka, tmp_path):
 
 def test_a_dead_consumer_shows_in_readyz_and_is_restarted(kafka, tmp_path, monkeypatch):
     monkeypatch.setattr("tailwatch.supervision.RECOVERED_AFTER_SECONDS", 1)
-    topic = kafka.create_topic()
+    topic, append, mended = kafka.create_topic(), Store.append, threading.Event()
+    monkeypatch.setattr(Store, "append", lambda *arguments: append(*arguments) if mended.is_set() else 1 / 0)
+    kafka.produce(topic, events(0, 10))
     with consuming(tmp_path, kafka, topic) as client:
-        wait_for_messages(client, 0)
-        with monkeypatch.context() as broken:
-            broken.setattr(appending, "write_state", lambda *_: 1 / 0)
-            kafka.produce(topic, events(0, 10))
-            assert wait_for(lambda: failing(client)) == ["task kafka"]
-            assert numbers(client.service) == []
+        assert wait_for(lambda: failing(client)) == ["task kafka"]
+        assert numbers(client.service) == []
+        mended.set()
         wait_for(lambda: numbers(client.service) == list(range(10)))
         wait_for(lambda: not failing(client))
         assert rejects(client.service) == []

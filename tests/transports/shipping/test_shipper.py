@@ -285,3 +285,40 @@ def test_a_document_goes_whole_once_it_is_finished(host):
     host.ship()
     host.ship()
     assert [data for data, _, _ in host.inbox.pieces] == [host.log.read_bytes()]
+
+
+def test_a_jobs_other_files_stay_on_the_host(tmp_path):
+    host = Host(tmp_path, [tmp_path])
+    others = {
+        "model.pt": b"PK\x03\x04\0\0" + inspector_line(1),
+        "weights.gz": gzip.compress(b"\x80\0\0" * 100),
+        "config.json": json.dumps({"token": "hunter2"}, indent=2).encode(),
+        "setup.log": f"{SECRET}\n".encode(),
+    }
+    for name, content in others.items():
+        host.append(content, host.folder / name)
+    host.ship(last_chance=True)
+    assert host.inbox.pieces == []
+    assert {path.name for path in host.shipper.passed_over()} == set(others)
+    host.shipper.close()
+
+
+@pytest.mark.parametrize("last_chance", [False, True])
+def test_a_writer_that_is_always_ahead_is_not_chased(host, last_chance):
+    rows = b"ports,device=leaf1,port=swp1 tx_bytes=1i 1793577600\n" * 100
+    send = host.inbox.send
+
+    def send_while_more_is_written(*piece):
+        host.append(rows[host.log.stat().st_size :][:70])
+        return send(*piece)
+
+    host.inbox.send = send_while_more_is_written
+    host.append(rows[:70])
+    host.ship(last_chance)
+    assert 1 <= len(host.inbox.pieces) <= 2
+
+
+def test_a_finished_tables_last_row_needs_no_line_end(host):
+    host.append("\n".join(LOGS["csv"]).encode())
+    host.ship(last_chance=True)
+    assert sum(registry.decode(data, Context(START)).accepted for data, _, _ in host.inbox.pieces) == 4

@@ -18,6 +18,7 @@ from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16,
 from tailwatch.transports.kafka.connection import connection_settings
 from tailwatch.transports.options import KafkaOptions
 
+DOES_NOT_EXIST = "does not exist yet"
 _NO_ID = "0" * 32
 _TEXT, _NODES = CompactString("utf-8"), CompactArray(Int32)
 
@@ -81,9 +82,6 @@ class Catalog:
             f"no broker answers as {settings['security_protocol']}: {', '.join(failures[:3])}; "
             "check kafka.servers and the TLS and SASL settings"
         )
-
-
-DOES_NOT_EXIST = "does not exist yet"
 
 
 def _why_absent(error_code: int) -> str:

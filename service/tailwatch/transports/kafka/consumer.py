@@ -31,7 +31,7 @@ class Consumer:
     ) -> None:
         self._options, self._sink, self._report, self._group = options, sink, report, group
         self._catalog = Catalog(options)
-        # Replaced, never changed, so any thread may read it.
+        # Replaced, never changed, so any thread may read it. Its counts go on from what they are set to.
         self.progress = Progress()
 
     async def run(self) -> None:

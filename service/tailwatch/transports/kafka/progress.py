@@ -19,9 +19,9 @@ class Progress(BaseModel):
     problem: str | None = None
     # Over all partitions; null while it is unknown for any of them.
     lag: int | None = None
-    # Stored since the service started.
+    # Stored since the consumer started.
     messages: int = 0
-    # Deleted by the broker before they were read, since the service started.
+    # Deleted by the broker before they were read.
     lost_messages: int = 0
     # Configured topics that are not being read, and why.
     absent_topics: dict[str, str] = {}

@@ -69,6 +69,8 @@ class Reader(ConsumerRebalanceListener):  # type: ignore[misc]
         await self._client.start()
         partitions = [TopicPartition(name, n) for name, topic in self._topics.items() for n in topic.partitions]
         self._client.assign(partitions)
+        # Asking for a topic's metadata by name would create it again the moment that somebody deletes it.
+        self._client._client.set_topics([])
         await self.on_partitions_assigned(partitions)
 
     async def stop(self) -> None:

@@ -11,6 +11,7 @@ from tailwatch.store.batch import Batch
 from tailwatch.transports.kafka.consumer import Consumer
 from tailwatch.transports.kafka.decoding import MessageDecoder
 from tailwatch.transports.kafka.messages import Fetched, Loss, Message, Partition, Position
+from tailwatch.transports.kafka.progress import Progress
 from tailwatch_pipelines.records import SAMPLE_RECORDS, concat_records
 
 POSITION_PREFIX = "kafka/position/"
@@ -21,6 +22,8 @@ LOST_PREFIX = "kafka/lost/"
 async def consume(service: Service) -> None:
     """The background task."""
     consumer = Consumer(service.settings.kafka, StoreSink(service), lambda why: service.health.report("kafka", why))
+    notes = await asyncio.to_thread(service.store.state.under, LOST_PREFIX)
+    consumer.progress = Progress(lost_messages=sum(msgspec.json.decode(note)["messages"] for note in notes.values()))
     service.transports["kafka"] = lambda: consumer.progress.model_dump()
     await consumer.run()
 

@@ -35,7 +35,7 @@ def find(paths: Sequence[str], rotated_since_ns: int | None = None) -> list[Foun
     """With `rotated_since_ns`, also what rotation has made of the named files since then. The oldest come first."""
     found = [file for path in paths for match in _matches(path) for file in _files_at(match)]
     if rotated_since_ns is not None:
-        siblings = (file for path in paths for match in _matches(path, "[.-]*") for file in _file_at(match))
+        siblings = (file for path in paths for match in _matches(path, "[.-][0-9]*") for file in _file_at(match))
         found += [file for file in siblings if file.status.st_mtime_ns >= rotated_since_ns]
     return sorted({file.identity: file for file in reversed(found)}.values(), key=lambda file: file.status.st_mtime_ns)
 

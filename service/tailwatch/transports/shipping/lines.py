@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["unknown", "lines", "inspector", "table", "steps"]
+Kind = Literal["unknown", "lines", "inspector", "table", "steps", "document"]
 
 _DATA_LINE = re.compile(
     rb'\[?\{\s*"'  # JSON
@@ -19,7 +19,8 @@ _TITAN_START = b"Training starts at step"
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 _TELLING_COLUMNS = {b"time", b"timestamp", b"start", b"a_device", b"jobid"}
-_BENCHMARK = re.compile(rb"^# *(?:nThread |[nr]ccl-tests)", re.MULTILINE)
+_WHOLE_FILE_STARTS = (b"PAR1", b"ARROW1", b"\xff\xfe", b"\xfe\xff")
+_TELLING_KEY = re.compile(rb'"(?:%s|traceEvents)"\s*:' % b"|".join(sorted(_TELLING_COLUMNS)))
 _INDENTED_JSON = re.compile(rb'\s*(?:\[\s*\n\s*\{|\[?\{\s*\n\s*")')
 _BOM = b"\xef\xbb\xbf"
 _LINES_SAMPLED = 20
@@ -37,8 +38,14 @@ class Reading:
 
 
 def is_document(head: bytes) -> bool:
-    """Whether a file can be read only as a whole: binary, UTF-16, indented JSON, or a benchmark's report."""
-    return b"\0" in head[:256] or bool(_INDENTED_JSON.match(head.removeprefix(_BOM)) or _BENCHMARK.search(head))
+    """Whether a file can be read only as a whole: Parquet, Arrow, UTF-16, or telemetry as indented JSON."""
+    is_indented = _INDENTED_JSON.match(head.removeprefix(_BOM))
+    return head.startswith(_WHOLE_FILE_STARTS) or bool(is_indented and _TELLING_KEY.search(head))
+
+
+def is_foreign(head: bytes) -> bool:
+    """Whether a file is binary and no telemetry, like a checkpoint. Zeros at the start are a hole in a log."""
+    return b"\0" in head.lstrip(b"\0")[:512] and not head.startswith(_WHOLE_FILE_STARTS)
 
 
 def is_whole_json(line: bytes) -> bool:

@@ -81,8 +81,8 @@ class Shipper:
 
     def passed_over(self) -> list[Path]:
         """The files in which no line was telemetry."""
-        tails = self._tails.values()
-        return [tail.found.path for tail in tails if tail.bookmark.offset and tail.bookmark.reading.kind == "unknown"]
+        unsent = (tail for tail in self._tails.values() if tail.identity not in self.sent_files)
+        return [tail.found.path for tail in unsent if tail.found.status.st_size and tail.is_passed_over()]
 
     def close(self) -> None:
         for tail in self._tails.values():
@@ -90,7 +90,7 @@ class Shipper:
         self._destination.close()
 
     def _scan(self) -> set[str]:
-        found = find(self._paths, self._bookmarks.since_ns)
+        found = find(self._paths, self._bookmarks.since_ns if self._state else None)
         if self._bookmarks.since_ns is None:
             # File times come from a coarser clock, which may be a little behind.
             self._bookmarks.since_ns = min([time.time_ns() - 10**9, *(file.status.st_mtime_ns for file in found)])
@@ -124,8 +124,8 @@ class Shipper:
                 parcel.append((tail, piece))
                 if sum(len(piece.data) for _, piece in parcel) >= PIECE_BYTES // 2:
                     self._deliver(parcels.pop(piece.path.parent))
-                return piece.bookmark.done_at is None
-            if not self._deliver([(tail, piece)]):
+                return piece.has_more
+            if not (self._deliver([(tail, piece)]) and piece.has_more):
                 return False
         return True
 

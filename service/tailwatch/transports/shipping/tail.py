@@ -27,7 +27,6 @@ HEAD_BYTES, SEAM_BYTES = 64 * 2**10, 1024
 # A document, or a rotated file, that has not changed for this long is finished.
 SETTLED_SECONDS = 30
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_HOLE = b"\0" * 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,8 @@ class Piece:
     # To be kept once the piece is delivered.
     bookmark: Bookmark
     warning: str | None = None
+    # The file holds more already. Chasing a writer beyond that would make a request for every line.
+    has_more: bool = False
 
 
 class Tail:
@@ -49,6 +50,7 @@ class Tail:
         self._bookmarks = bookmarks
         self._file: IO[bytes] | None = None
         self._unpacked: IO[bytes] | None = None
+        self._has_reached_end = False
 
     @property
     def is_open(self) -> bool:
@@ -63,6 +65,9 @@ class Tail:
 
     def is_done(self) -> bool:
         return self.bookmark.done_at == self._stamp()
+
+    def is_passed_over(self) -> bool:
+        return self.identity in self._bookmarks.files and self.bookmark.reading.kind == "unknown"
 
     def open(self) -> IO[bytes]:
         """An open file can be read to its end even after it is moved away or deleted."""
@@ -90,7 +95,9 @@ class Tail:
             return None
         content = self._unpack() if is_packed else self.open()
         head = os.pread(content.fileno(), HEAD_BYTES, 0)
-        if not head.startswith(_HOLE) and lines.is_document(head):
+        if not self.bookmark.offset and lines.is_foreign(head):
+            return Piece(self.found.path, b"", 0, Bookmark(self.bookmark.folder, done_at=stamp))
+        if lines.is_document(head):
             return self._document(content, stamp) if finished else None
         bookmark = self._place_in(content, head)
         ends_here = last_chance or (finished and (self.found.is_rotated or not self._status().st_nlink))
@@ -115,9 +122,11 @@ class Tail:
         )
         if not end:
             skipped = f"line {at.lines + 1} is over {MAX_PIECE_BYTES // MIB} MB, and is skipped"
-            return Piece(self.found.path, b"", 0, moved, skipped if text.strip(b"\0") else None)
+            return Piece(self.found.path, b"", 0, moved, skipped if text.strip(b"\0") else None, has_more=True)
+        has_last_words = ends_here and end < len(text) and not self._has_reached_end
+        self._has_reached_end |= at_end
         # A writer that does not append leaves a hole where a truncated file's content was.
-        return self._piece(taken.lstrip(b"\0"), at, moved)
+        return replace(self._piece(taken.lstrip(b"\0"), at, moved), has_more=not at_end or has_last_words)
 
     def _unfinished_line(self, text: bytes, at: Bookmark, stamp: tuple[int, int], ends_here: bool) -> Piece | None:
         """The offset stays before it, so that it is sent whole if the rest is written after all."""
@@ -136,7 +145,9 @@ class Tail:
         data = os.pread(content.fileno(), MAX_PIECE_BYTES + 1, 0)
         if len(data) > MAX_PIECE_BYTES:
             raise InputError(f"can be read only whole and is over {MAX_PIECE_BYTES // MIB} MB; use `tailwatch ingest`")
-        return Piece(self.found.path, data, 0, Bookmark(self.bookmark.folder, done_at=stamp))
+        return Piece(
+            self.found.path, data, 0, Bookmark(self.bookmark.folder, reading=lines.Reading("document"), done_at=stamp)
+        )
 
     def _place_in(self, content: IO[bytes], head: bytes) -> Bookmark:
         """The file's own bookmark if its content is still the same, else that of a file which it is a copy of."""
@@ -154,10 +165,14 @@ class Tail:
             is_gzip = os.pread(packed.fileno(), 2, 0) == _GZIP
             packed.seek(0)
             try:
-                if is_gzip:
-                    shutil.copyfileobj(gzip.GzipFile(fileobj=packed), unpacked)
-                else:
-                    zstandard.ZstdDecompressor().copy_stream(packed, unpacked)
+                reader = (
+                    gzip.GzipFile(fileobj=packed)
+                    if is_gzip
+                    else zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True, closefd=False)
+                )
+                unpacked.write(head := reader.read(HEAD_BYTES))
+                if not lines.is_foreign(head):
+                    shutil.copyfileobj(reader, unpacked)
             except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
                 unpacked.close()
                 raise InputError(f"the compressed data is damaged or cut short ({error})") from None
