@@ -225,6 +225,13 @@ def test_a_shift_that_a_fault_explains_is_not_reported(service):
     assert analysed(service, job("a", "h1", 0, 20, step(10, 2)), job("b", "h2", 0, 20, step(10, 0.8))) == []
 
 
+def test_a_final_shift_is_withdrawn_when_its_fault_is_found_later(service):
+    [shift] = analysed(service, job("a", "h1", 0, 25, step(10, 2)), job("b", "h2", 500, 501))
+    service.store.results.put("incidents", [incident(10, 25, "a")])
+    assert shift.final
+    assert analysed(service, job("b", "h2", 501, 502)) == []
+
+
 def test_a_shift_between_nightly_runs_is_found(service):
     nights = [job("nightly", "h1", day * 1440, day * 1440 + 2, step(8 * 1440, 1.3), seed=day) for day in range(16)]
     [shift] = analysed(service, *nights)

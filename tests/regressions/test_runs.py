@@ -57,6 +57,7 @@ def test_one_noisy_run_among_the_repeats_accuses_nobody():
     noisy = together(run("b0", BAND), run("b1"))
     assert compare(run("a"), noisy).verdict == "inconclusive"
     assert compare(noisy, run("a")).verdict == "inconclusive"
+    assert compare(runs("a", 3), together(runs("c", 2), run("b0", BAND))).verdict == "inconclusive"
     assert compare(runs("a", 5), together(runs("c", 4), run("b0", BAND))).verdict == "no_change"
 
 

@@ -85,8 +85,12 @@ def counter_rates(ports: pl.DataFrame) -> dict[str, float]:
 
 def rate_differences(before: Mapping[str, float], after: Mapping[str, float]) -> list[Difference]:
     return [
-        Difference(what=f"{title} a port and second", before=f"{before[name]:,.4g}", after=f"{after[name]:,.4g}")
+        Difference(what=f"{title} a port and second", before=_rate_text(before[name]), after=_rate_text(after[name]))
         for name, title in RATE_NAMES.items()
         if name in before and name in after
         if max(before[name], after[name]) > NOTABLE_RATE_RATIO * min(before[name], after[name])
     ]
+
+
+def _rate_text(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

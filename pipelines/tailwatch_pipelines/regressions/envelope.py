@@ -42,6 +42,9 @@ def overall(
         return "inconclusive", ["No operation, size and group size has data on both sides."]
     if any(_is_clearly_slower(group, thresholds) for group in undecided):
         return "inconclusive", ["Some groups look slower, but the data does not prove that the change did it."]
+    if all(min(group.n_before, group.n_after) < thresholds.min_samples_to_pass for group in groups):
+        needed = f"{thresholds.min_samples} samples a side to show a slowdown, {thresholds.min_samples_to_pass} to pass"
+        return "inconclusive", [f"There is too little data: a group needs {needed}."]
     share = _time_spent(undecided) / _time_spent(groups)
     if share > 1 - thresholds.min_share_to_pass + 1e-9:
         return "inconclusive", [f"There is too little data to rule out a slowdown in {share:.0%} of the time spent."]

@@ -60,6 +60,14 @@ class _Size:
         high = np.quantile(direction * self.before, 0.75 if len(self.before) > 3 else 1, method="nearest")
         return float(low - high)
 
+    @property
+    def spread(self) -> float:
+        """How far the runs of one side lie apart, with the same allowance for strays."""
+        ends = (
+            np.quantile(s, [0.25, 0.75] if len(s) > 3 else [0, 1], method="nearest") for s in (self.before, self.after)
+        )
+        return float(max(high - low for low, high in ends))
+
     def welch(self) -> tuple[float, float]:
         """The standard error of the shift, and its degrees of freedom. Runs are never taken to agree within 1%."""
         parts = [(max(float(side.var(ddof=1)), 1e-4) / len(side), len(side) - 1) for side in (self.before, self.after)]
@@ -162,12 +170,13 @@ def _judge_curve(
     doubt = None
     if (_bands(shifts.tolist(), noise, min(2, len(sizes)), 0) | (shifts >= SUSPICIOUS_ALONE)).any():
         doubt = "Some sizes look slower, but by no more than unchanged runs can differ."
-    spreads = [float(max(np.ptp(size.before), np.ptp(size.after))) for size in sizes]
-    if min(size.runs for size in sizes) < ENOUGH_RUNS and (erratic := _bands(spreads, noise, 2)).any():
+    spreads, runs = [size.spread for size in sizes], min(size.runs for size in sizes)
+    if _bands(spreads, noise, 2).any():
         doubt = "Runs of the same side disagree over a band of sizes, so the fabric was not quiet."
-        # The other side may have been hit too. With two runs a side, a long band that the noise spares still counts.
-        spared = ~erratic & (np.array(spreads) < noise) & all(size.runs > 1 for size in sizes)
-        slower, faster = (_bands((flags & spared).astype(float).tolist(), 0.5, 4) for flags in (slower, faster))
+        if runs < ENOUGH_RUNS:
+            # The other side may have been hit too. With two runs a side, a long band that noise spares still counts.
+            spared = (np.array(spreads) < noise) & (runs > 1)
+            slower, faster = (_bands((flags & spared).astype(float).tolist(), 0.5, 4) for flags in (slower, faster))
     verdicts = np.select(
         [slower, faster, np.abs(shifts) >= noise], ["regression", "improvement", "inconclusive"], "no_change"
     )

@@ -1,6 +1,6 @@
 """Keeps the list of changes, and a verdict on each change and each lasting shift."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from tailwatch.monitor import regression_shifts, regression_summaries
 from tailwatch.monitor.regression_evidence import Evidence
@@ -8,10 +8,13 @@ from tailwatch.monitor.regression_plans import NEARBY, WATCHES, Watch, overlap
 from tailwatch.monitor.regression_watches import REGRESSIONS, News, follow
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.history import ALWAYS, LATEST, Span
+from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.regressions.changes import find_changes
 from tailwatch_pipelines.regressions.results import Change
+from tailwatch_pipelines.regressions.windows import INCIDENT_SLACK
 
 CHANGES = "changes"
+INCIDENTS_SEEN = "regressions/incidents_seen"
 # New data can move the start or the cause of an incident that began this much earlier.
 INCIDENTS_REACH = timedelta(hours=1)
 
@@ -23,8 +26,19 @@ def update(tick: Tick) -> None:
     regression_shifts.search(tick, sampled)
     evidence = Evidence(tick.store, tick.history, tick.settings.regressions)
     news = News(sampled, tick.changed.get("ports", []), tick.watermark if tick.store.watermark() else None)
-    for watch in _stirred(tick, sampled):
+    faults = _revised_incidents(tick)
+    for watch in _stirred(tick, [*sampled, *faults]):
         follow(watch, evidence, news)
+    if faults:
+        tick.store.state.put(INCIDENTS_SEEN, tick.now.isoformat().encode())
+
+
+def _revised_incidents(tick: Tick) -> list[Span]:
+    """Incidents take their own turns, and can come later than the samples from which a final verdict was drawn."""
+    seen = tick.store.state.get(INCIDENTS_SEEN)
+    since = datetime.fromisoformat(seen.decode()) if seen else ALWAYS.start
+    revised = tick.store.results.written_since("incidents", Incident, since)
+    return [Span(one.start, one.end or LATEST).widened(INCIDENT_SLACK, INCIDENT_SLACK) for one in revised]
 
 
 def _list_changes(tick: Tick) -> None:
@@ -42,9 +56,9 @@ def _list_changes(tick: Tick) -> None:
     results.put(WATCHES, [Watch(id=change.id, start=change.time, change=change) for change in fresh])
 
 
-def _stirred(tick: Tick, sampled: list[Span]) -> list[Watch]:
+def _stirred(tick: Tick, revised: list[Span]) -> list[Watch]:
     """The watches that are still open, and the final ones whose data time got news."""
-    spans = list(sampled)
+    spans = list(revised)
     for record, minutes in tick.changed.items():
         margin = NEARBY if record in ("changes", "settings") else INCIDENTS_REACH
         # Cabling and placement hold from their time on.

@@ -36,6 +36,8 @@ def changepoints(
     if len(data) > context.limits.max_bytes:
         raise LimitError(f"{context.source}: larger than the limit of {context.limits.max_bytes:,} bytes")
     series = read_series(data, context)
+    if not series["value"].count():
+        output.warn(f"{context.source} holds no values")
     points = change_points(series, MIN_EFFECT if min_effect is None else min_effect)
     if as_json:
         output.print_json({"changepoints": points})
