@@ -17,6 +17,7 @@ from tests.support.programs import free_port, running, wait_for
 from tests.support.service import TAILWATCH, serving
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
+NO_ANALYSIS = {"TAILWATCH_TICK_SECONDS": "3600"}
 
 
 @contextmanager
@@ -58,14 +59,14 @@ def test_the_demo_finds_its_faults_and_its_regression_and_goes_on_live(tmp_path)
 
 def test_the_feed_alone_fills_a_service_that_wants_a_token(tmp_path):
     env = {"TAILWATCH_TOKEN": "secret"}
-    with serving(tmp_path, env=env) as client, demo(tmp_path, "--url", client.base_url, **env):
+    with serving(tmp_path, env=env | NO_ANALYSIS) as client, demo(tmp_path, "--url", client.base_url, **env):
         wait_for(lambda: rows(client) > 50_000)
         assert rows(client, "links") == 72
 
 
 def test_the_feed_alone_fills_a_service_through_kafka(tmp_path, kafka):
     flags = ["--kafka", kafka.servers, "--topic", kafka.create_topic()]
-    with serving(tmp_path, *flags) as client, demo(tmp_path, *flags):
+    with serving(tmp_path, *flags, env=NO_ANALYSIS) as client, demo(tmp_path, *flags):
         wait_for(lambda: rows(client) > 50_000)
         assert (rows(client, "links"), client.get("/api/v1/status").json()["rejects"]) == (72, 0)
 

@@ -41,11 +41,11 @@ class Wiring:
         return np.asarray(2 * (plane * self.fabric.gpus + gpu))
 
     def uplink(self, plane: Ints, leaf: Ints, spine: Ints) -> Ints:
-        return 2 * (self._first_uplink + (plane * self.leaves + leaf) * self.fabric.uplinks + spine)
+        return np.asarray(2 * (self._first_uplink + (plane * self.leaves + leaf) * self.fabric.uplinks + spine))
 
     def core_link(self, plane: Ints, pod: Ints, spine: Ints, core: Ints) -> Ints:
         spine_number = (plane * self.pods + pod) * self.fabric.uplinks + spine
-        return 2 * (self._first_core_link + spine_number * self.leaves_per_pod + core)
+        return np.asarray(2 * (self._first_core_link + spine_number * self.leaves_per_pod + core))
 
     def gpu_of(self, fault: Fault) -> int:
         return fault.host * self.fabric.gpus_per_host + fault.gpu
