@@ -28,9 +28,14 @@ def test_a_verdict_on_two_benchmark_runs_has_no_change_and_no_tail(page, tmp_pat
         Group(job=None, op="AllReduce", bytes=size, nranks=8, verdict=verdict, p50_ratio=ratio, n_before=1, n_after=1)
         for size, ratio, verdict in ((0, None, "inconclusive"), (1024, 1.0, "no_change"), (2**20, 2.5, "regression"))
     ]
+    for group in groups[1:]:
+        group.before_us, group.after_us = {"p50": 20.0}, {"p50": 20 * group.p50_ratio}
     write_report(tmp_path / "report.html", regressions=[Verdict(verdict="regression", replicated=False, groups=groups)])
     text = visit(page, (tmp_path / "report.html").as_uri())
-    assert all(expected in text for expected in ("Before against after", "2.50", "single run", "not measured"))
+    assert all(
+        expected in text
+        for expected in ("Before against after", "2.50", "single run", "Duration by size", "not measured")
+    )
     assert page.evaluate("document.querySelector('.chart').data[0].y") == [1, 2.5]
 
 

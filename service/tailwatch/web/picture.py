@@ -16,7 +16,7 @@ MOST_JOBS, MOST_POINTS = 3, 100
 # Beyond this many rows, only the start of each point's interval is read.
 MOST_ROWS = 1_000_000
 # A percentile of fewer durations is mostly noise.
-ROWS_A_POINT = 50
+ROWS_A_POINT = 30
 SHAPE = ["job", "op", "bytes"]
 
 
@@ -42,8 +42,9 @@ def _tail(incident: Incident, history: History, rows_a_second: float) -> list[Se
     times = [time for evidence in incident.evidence for series in evidence.series for time in series.times]
     if not times or not rows_a_second:
         return []
-    # It goes on past the end, to show the recovery.
-    span = Span(min(times), max(times) + (max(times) - min(times)) / 8 + timedelta(seconds=1))
+    # It goes on past the end to show the recovery, unless that would squeeze the onset out of sight.
+    first, evidence = min(times), max(times) - min(times) + timedelta(seconds=1)
+    span = Span(first, min(max(first + evidence, incident.end or first) + evidence / 8, first + 2 * evidence))
     step = max(timedelta(seconds=span.seconds // MOST_POINTS + 1), timedelta(seconds=2))
     share = MOST_ROWS / (rows_a_second * span.seconds)
     starts = (span.start + step * number for number in range(int(span.seconds / step.total_seconds()) + 1))
@@ -61,7 +62,8 @@ def _tail(incident: Incident, history: History, rows_a_second: float) -> list[Se
 
 def _p99(rows: pl.DataFrame, span: Span, step: timedelta) -> Series:
     job, op = rows.select("job", "op").row(0)
-    step_us = max(step.total_seconds(), span.seconds * ROWS_A_POINT / rows.height) * 1e6
+    covered_us = rows.select((pl.col("time").max() - pl.col("time").min()).dt.total_microseconds()).item()
+    step_us = max(step.total_seconds() * 1e6, covered_us * ROWS_A_POINT / rows.height)
     point = ((pl.col("time") - span.start).dt.total_microseconds() // step_us).cast(pl.Int64)
     p99 = dict(rows.group_by(point).agg(pl.col("duration_us").quantile(0.99) / 1e6).iter_rows())
     # Where nothing finished there is a gap, not a line.

@@ -2,7 +2,7 @@
 
 import { address, card, emptyState, fill, h, heading, table } from "./dom.js";
 import { counted, gpuTime, listed, moment, words } from "./format.js";
-import { incidentTitle, incidentView } from "./incident.js";
+import { eventTable, incidentTitle, incidentView } from "./incident.js";
 import { verdictTitle, verdictView } from "./verdict.js";
 
 const report = JSON.parse(document.getElementById("report").textContent);
@@ -25,7 +25,7 @@ function happenings() {
       what: "Change",
       text: [link(verdictAddress(index), verdictTitle(one)), `: ${words(one.verdict).toLowerCase()}`],
     })),
-    ...report.events.map((one) => ({ ...one, what: "Event", text: one.summary })),
+    ...report.events.filter((one) => one.harmful).map((one) => ({ ...one, what: "Event", text: one.summary })),
   ]
     .filter((one) => one.start)
     .sort((a, b) => new Date(a.start) - new Date(b.start));
@@ -33,7 +33,7 @@ function happenings() {
 
 function happeningsCard() {
   const rows = happenings();
-  const ended = (one) => (one.what === "Change" ? "" : one.end ? moment(one.end) : "not by the data's end");
+  const ended = (one) => (one.what === "Change" ? "" : one.end ? moment(one.end) : "ongoing");
   return (
     rows.length > 0 &&
     card(
@@ -59,15 +59,9 @@ function versionsCard() {
       since: change.time,
       where: change.scope,
     })),
-    ...report.regressions.flatMap((verdict) =>
-      verdict.differences.map((one) => ({
-        key: one.what,
-        value: `${one.after} (was ${one.before})`,
-        where: "the later side",
-      })),
-    ),
   ];
-  if (!rows.length) return h("p.muted", "The data names no firmware, driver or NCCL version.");
+  // A verdict lists the versions that differ between its sides itself.
+  if (!rows.length) return !report.regressions.length && h("p.muted", "No firmware, driver or NCCL version is known.");
   return card(
     "Versions",
     table(
@@ -82,17 +76,14 @@ function versionsCard() {
 
 const chapter = (href, view) => h("article.stack", { id: href.slice(1) }, view);
 
-const totals = [
-  counted(report.incidents.length, "incident"),
-  counted(report.regressions.length, "verdict"),
-  counted(report.events.length, "event"),
-];
+const counts = { incident: report.incidents.length, verdict: report.regressions.length, event: report.events.length };
+const totals = Object.keys(counts)
+  .filter((noun) => counts[noun])
+  .map((noun) => counted(counts[noun], noun));
+const written = `written ${moment(report.written)} UTC by Tailwatch ${report.tailwatch}`;
 fill(
   document.getElementById("view"),
-  heading(
-    "Tailwatch report",
-    h("p.muted", `${totals.join(", ")}. Written ${moment(report.written)} UTC by Tailwatch ${report.tailwatch}.`),
-  ),
+  heading("Tailwatch report", h("p.muted", [...totals, written].join(" · "))),
   !report.incidents.length &&
     !report.regressions.length &&
     h("section.card", emptyState("No incident and no change was found in this data")),
@@ -110,4 +101,5 @@ fill(
     ),
   ),
   report.regressions.map((verdict, index) => chapter(verdictAddress(index), verdictView(verdict))),
+  report.events.length > 0 && h("article", card("All events on ports and GPUs", eventTable(report.events))),
 );

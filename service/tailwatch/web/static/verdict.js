@@ -58,9 +58,35 @@ const mostTelling = (a, b) =>
   OUTCOME_ORDER.indexOf(a.verdict) - OUTCOME_ORDER.indexOf(b.verdict) ||
   shift(b) - shift(a);
 
+const sizesOf = (groups) => [...new Set(groups.map((group) => group.bytes))].sort((a, b) => a - b);
+
+/** Sizes stand evenly apart, by their index: they may start at zero, which a logarithmic axis cannot show. */
+function sizeAxis(sizes) {
+  const every = Math.ceil(sizes.length / MOST_SIZE_TICKS);
+  const tickvals = sizes.map((_, index) => index).filter((index) => index % every === 0);
+  const ticktext = tickvals.map((index) => (sizes[index] == null ? "any size" : size(sizes[index])));
+  return axis({ tickvals, ticktext, range: [-0.5, sizes.length - 0.5], showgrid: false, showline: true });
+}
+
+/** A benchmark run gives one duration a size, and no distribution. */
+function mediansFigure(groups) {
+  const [sizes, bySize] = [sizesOf(groups), [...groups].sort((a, b) => a.bytes - b.bytes)];
+  const side = (name, key, color) => ({
+    x: bySize.map((group) => sizes.indexOf(group.bytes)),
+    y: bySize.map((group) => group[key].p50 / 1e6),
+    text: bySize.map((group) => size(group.bytes)),
+    hovertemplate: `${name}, %{text}: %{y:.3~s}s<extra></extra>`,
+    mode: "lines+markers",
+    line: { color, width: 2 },
+  });
+  return {
+    traces: [side("Before", "before_us", colour("series-7")), side("After", "after_us", colour("series-3"))],
+    layout: { xaxis: sizeAxis(sizes), yaxis: axis({ type: "log", tickformat: "~s", ticksuffix: "s", nticks: 5 }) },
+  };
+}
+
 function ratioFigure(groups) {
-  const sizes = [...new Set(groups.map((group) => group.bytes))].sort((a, b) => a - b);
-  const labels = sizes.map((bytes) => (bytes == null ? "any size" : size(bytes)));
+  const sizes = sizesOf(groups);
   const traces = ["p50", "p99"].map((percentile, index) => {
     const own = groups.filter((group) => group[`${percentile}_ratio`] != null).sort((a, b) => a.bytes - b.bytes);
     const y = own.map((group) => group[`${percentile}_ratio`]);
@@ -81,8 +107,6 @@ function ratioFigure(groups) {
       error_y: { type: "data", arrayminus: reach(0), array: reach(1), color, thickness: 1.2, width: 3 },
     };
   });
-  const every = Math.ceil(sizes.length / MOST_SIZE_TICKS);
-  const tickvals = sizes.map((_, index) => index).filter((index) => index % every === 0);
   const unchanged = {
     type: "line",
     xref: "paper",
@@ -96,13 +120,7 @@ function ratioFigure(groups) {
   return {
     traces,
     layout: {
-      xaxis: axis({
-        tickvals,
-        ticktext: tickvals.map((index) => labels[index]),
-        range: [-0.5, sizes.length - 0.5],
-        showgrid: false,
-        showline: true,
-      }),
+      xaxis: sizeAxis(sizes),
       yaxis: axis({
         ticksuffix: "×",
         autorangeoptions: { include: [0.9, 1.1] },
@@ -144,13 +162,22 @@ function verdictCharts(ranked) {
     name,
     ranked.filter((group) => familyName(group) === name),
   ]);
-  const drawable = ranked.filter((group) => Object.keys(group.before_us).length && Object.keys(group.after_us).length);
+  const drawable = ranked.filter(
+    (group) => Object.keys(group.before_us).length > 1 && Object.keys(group.after_us).length > 1,
+  );
+  const medians = (groups) => [
+    chart("Median durations by message size, before and after.", 280, () => mediansFigure(groups)),
+    legend([
+      ["Before", "var(--series-7)"],
+      ["After", "var(--series-3)"],
+    ]),
+  ];
   const ratios = (groups) => [
     chart("The ratio of durations by message size. The table below has the same figures.", 280, () =>
       ratioFigure(groups),
     ),
     legend([
-      ["p50, with its 95% interval", "var(--series-0)"],
+      [groups.some((group) => group.p50_interval) ? "p50, with its 95% interval" : "p50", "var(--series-0)"],
       ...(groups.some((group) => group.p99_ratio != null) ? [["p99", "var(--series-1)"]] : []),
     ]),
   ];
@@ -164,6 +191,9 @@ function verdictCharts(ranked) {
   return h(
     "div.columns",
     choiceCard("Ratio by size", "Job and operation", families, ratios),
+    !drawable.length &&
+      ranked.some((group) => group.before_us.p50) &&
+      choiceCard("Duration by size", "Operation", families, medians),
     drawable.length > 0 &&
       choiceCard(
         "Both distributions",
