@@ -204,4 +204,4 @@ def _is_worth_reporting(cluster: Cluster, limits: IncidentThresholds) -> bool:
     lasted = max((part.case.episode.last_slow for part in clear), default=0) - min(
         (part.start for part in clear), default=0
     )
-    return bool(clear) and (finding is not None or lasted >= limits.least_unexplained_seconds)
+    return bool(clear) and lasted >= limits.least_unexplained_seconds

@@ -39,12 +39,16 @@ class Suspect:
     # The groups whose traffic meets it.
     groups: frozenset[str]
     cabled: bool
+    # Whether the job's traffic can cross the origin's own link.
+    direct: bool = True
 
 
 def suspects(
     faults: list[Fault], groups: list[Group], contrast: Contrast, topology: Topology, limits: IncidentThresholds
 ) -> list[Suspect]:
     """Every fault that the job's traffic can meet, the likeliest first."""
+    if not groups:
+        return []
     footprints = {group.name: topology.footprint(group.workers) for group in groups}
     hosts = {host for group in groups for host, _ in group.workers}
     mapped = any(topology.ports_of(host) for host in hosts)
@@ -56,10 +60,10 @@ def suspects(
             met = direct | _meeting(fault.victims, footprints, topology)
             fit = max(_cover(direct, groups), THROUGH_VICTIMS * _cover(met, groups))
         else:
-            met = frozenset(footprints)
+            met = direct = frozenset(footprints)
             fit = _fit_without_cabling(fault, hosts, mapped, contrast, topology, limits)
         if fit > 0:
-            found.append(Suspect(fault, fault.strength * fit, met, cabled))
+            found.append(Suspect(fault, fault.strength * fit, met, cabled, bool(direct)))
     return sorted(found, key=lambda suspect: -round(suspect.score, 6))
 
 
@@ -69,7 +73,7 @@ def chosen(found: list[Suspect], groups: list[Group]) -> list[Suspect]:
     for suspect in found[1:] if picked else ():
         own = suspect.groups.difference(*(one.groups for one in picked))
         separate = suspect.fault.stands_alone or FULL_COVER * _cover(own, groups) >= OWN_COVER
-        if suspect.score >= LEAST_SECOND_SCORE and suspect.cabled and separate:
+        if suspect.score >= LEAST_SECOND_SCORE and suspect.cabled and suspect.direct and separate:
             picked.append(suspect)
     return picked[:MOST_FAULTS]
 

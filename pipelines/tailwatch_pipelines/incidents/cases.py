@@ -15,6 +15,7 @@ ONSET_DOUBT_SECONDS = 10
 WINDOW_GRID_SECONDS = 10
 LEAST_WINDOW_SECONDS = 30
 STEPS_TO_COMPARE = 6
+DRIFT_SECONDS = 1800
 
 
 class Finding(BaseModel):
@@ -42,6 +43,8 @@ class Diagnosis(BaseModel):
     leaves: list[str] = []
     gpus: int = 0
     ranks: int = 0
+    # The share of its ranks' collective records that arrived.
+    coverage: float = 1.0
     # False where the time went into the hosts, so that no network fault can be the reason.
     network_possible: bool = True
     # For an opening: the GPU-seconds that it loses each second, and how much longer its collectives take.
@@ -85,13 +88,22 @@ def windows(episode: Episode, limits: IncidentThresholds) -> tuple[Span, Span]:
     return before, Span(moment(start), moment(min([start + length, *ends])))
 
 
+def long_before(episode: Episode, limits: IncidentThresholds) -> Span | None:
+    """An earlier healthy stretch. A fault that crept in was already there just before its slowdown showed."""
+    before = windows(episode, limits)[0]
+    start = _on_grid(max(before.start.timestamp() - DRIFT_SECONDS, episode.first_seen))
+    earlier = Span(moment(start), moment(start + before.seconds))
+    return earlier if earlier.end <= before.start else None
+
+
 def examined(episode: Episode, limits: IncidentThresholds) -> list[Span]:
     """Rows that arrive in these stretches can change the diagnosis."""
     before, during = windows(episode, limits)
     margin = timedelta(seconds=limits.evidence_seconds)
     if episode.kind == "opening":
         return [during.widened(margin, timedelta(seconds=ONSET_DOUBT_SECONDS))]
-    return [before.widened(margin, timedelta(seconds=2 * ONSET_DOUBT_SECONDS)), during.widened(margin, margin / 3)]
+    healthy = filter(None, (before, long_before(episode, limits)))
+    return [span.widened(margin, margin / 3) for span in (*healthy, during)]
 
 
 def _on_grid(time: float) -> float:

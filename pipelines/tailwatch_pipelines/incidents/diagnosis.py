@@ -7,8 +7,9 @@ import polars as pl
 
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import blame, idling, ranks
-from tailwatch_pipelines.incidents.cases import LEAST_WINDOW_SECONDS, Diagnosis, Finding, windows
+from tailwatch_pipelines.incidents.cases import LEAST_WINDOW_SECONDS, Diagnosis, Finding, long_before, windows
 from tailwatch_pipelines.incidents.checks import network_checks
+from tailwatch_pipelines.incidents.contrast import Contrast
 from tailwatch_pipelines.incidents.episodes import Episode, moment
 from tailwatch_pipelines.incidents.jobs import JobRows
 from tailwatch_pipelines.incidents.pace import COLLECTIVES
@@ -31,11 +32,10 @@ def diagnose_slowdown(episode: Episode, scene: Scene) -> Diagnosis:
     job = JobRows(episode, scene, before, during)
     profile = job.profile()
     topology = scene.topology(during.start)
-    contrast, faults = scene.fabric(before, during)
     idle = job.idleness(profile)
     share = profile.network_share
     possible = share is None or share >= (LEAST_SECOND_SHARE if profile.stragglers else LEAST_NETWORK_SHARE)
-    suspects = blame.suspects(faults, profile.groups, contrast, topology, scene.limits) if possible else []
+    contrast, suspects = _suspects(episode, scene, profile.groups if possible else [])
     picked = blame.chosen(suspects, profile.groups)
     leaves = topology.footprint(job.workers).leaves
     change = _change(episode, scene, {episode.job, *job.hosts, *leaves}, topology_known=bool(leaves))
@@ -73,8 +73,23 @@ def diagnose_slowdown(episode: Episode, scene: Scene) -> Diagnosis:
         leaves=sorted(leaves),
         gpus=job.gpu_count,
         ranks=profile.ranks,
+        coverage=profile.coverage,
         network_possible=possible,
     )
+
+
+def _suspects(episode: Episode, scene: Scene, groups: list[ranks.Group]) -> tuple[Contrast, list[blame.Suspect]]:
+    """Over half an hour traffic shifts for many reasons, so against the earlier stretch only broken parts count."""
+    before, during = windows(episode, scene.limits)
+    topology, earlier = scene.topology(during.start), long_before(episode, scene.limits)
+    contrast, faults = scene.fabric(before, during)
+    suspects = blame.suspects(faults, groups, contrast, topology, scene.limits)
+    if groups and earlier and not blame.chosen(suspects, groups):
+        drift, faults = scene.fabric(earlier, during)
+        creeping = [fault for fault in faults if fault.cause in ("pfc_storm", "link_errors")]
+        if found := blame.suspects(creeping, groups, drift, topology, scene.limits):
+            return drift, found
+    return contrast, suspects
 
 
 def _split_cost(findings: list[Finding], scores: list[float], total: float) -> None:
@@ -139,7 +154,7 @@ def _gaps(job: JobRows, profile: ranks.Profile) -> list[str]:
     if profile.network_share is None:
         gaps.append("straggler: needs collectives with a rank and seq, or each rank's compute_us")
     if profile.coverage < 0.95:
-        gaps.append(f"only {profile.coverage:.0%} of the ranks' collective records arrived, so the cost is too low")
+        gaps.append(f"only {profile.coverage:.0%} of the ranks' collective records arrived: the cost is scaled up")
     if job.gpus.select(pl.col(*idling.ACTIVITY).max().fill_null(0)).max_horizontal().item() < 0.01:
         gaps.append("GPU idle time is not cross-checked: SM and tensor activity are absent, or read zero")
     if not job.gpu_count:

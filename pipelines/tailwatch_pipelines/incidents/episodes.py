@@ -33,6 +33,8 @@ class Episode:
     end: float | None = None
     # Where the healthy stretch to compare it with ends.
     healthy_until: float = 0.0
+    # When its job was first heard of.
+    first_seen: float = 0.0
     # The slowdown that was already under way, and the multiple of the baseline at which that held the job.
     parent: str | None = None
     floor: float = 1.0

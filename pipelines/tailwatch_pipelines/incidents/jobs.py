@@ -7,7 +7,7 @@ import polars as pl
 
 from tailwatch_pipelines.fabric.topology import Worker
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.incidents import idling, ranks
+from tailwatch_pipelines.incidents import idling, ranks, steps
 from tailwatch_pipelines.incidents.cases import LEAST_WINDOW_SECONDS, STEPS_TO_COMPARE
 from tailwatch_pipelines.incidents.episodes import Episode
 from tailwatch_pipelines.incidents.pace import COLLECTIVES, STEP, bucket_of
@@ -41,8 +41,8 @@ class JobRows:
     @cached_property
     def timings(self) -> pl.DataFrame:
         name = STEP if self._episode.source == COLLECTIVES else self._episode.source
-        rows = self._scene.read("timings", self._spans, ranks.STEP_COLUMNS, {"job": [self._episode.job]})
-        return ranks.step_rows(rows, name)
+        rows = self._scene.read("timings", self._spans, steps.STEP_COLUMNS, {"job": [self._episode.job]})
+        return steps.step_rows(rows, name)
 
     @cached_property
     def workers(self) -> list[Worker]:
@@ -75,7 +75,7 @@ class JobRows:
         """Collectives say where the transfers slowed. Compute times, if any, say better who is late: a pipeline's
         later stages arrive late too, but only the straggler computes for longer."""
         limits = self._scene.limits
-        timed = ranks.timing_profile(self.timings, self.before, self.during, limits)
+        timed = steps.timing_profile(self.timings, self.before, self.during, limits)
         traced = ranks.collective_profile(self.collectives, self.before, self.during, limits)
         if not traced.groups:
             workers = frozenset(self.workers or ((host, None) for host in self.hosts))
@@ -95,7 +95,7 @@ class JobRows:
     def idleness(self, profile: ranks.Profile) -> list[idling.Idleness]:
         """Each source that is there. The last is the most direct."""
         spacing = self._episode.spacing_seconds
-        reporting = round(self.collectives["worker"].n_unique() * profile.coverage)
+        reporting = round(self.gpu_count * profile.coverage)
         sources = [
             idling.waiting_share(self.collectives, reporting, spacing) if self.collectives.height else None,
             idling.breakdown_share(self.timings, spacing),

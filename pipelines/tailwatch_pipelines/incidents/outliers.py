@@ -77,7 +77,7 @@ def _oddities(
     own: list[PortShift], equals: list[PortShift], contrast: Contrast, topology: Topology, scene: Scene
 ) -> Iterator[Fault]:
     speed, errors, pausing = (_usual(equals, name) or 0 for name in ("speed_gbps", "errors", "pausing"))
-    ratio = scene.limits.surge_ratio
+    ratio, loads = scene.limits.surge_ratio, {side: _usual(equals, side) or 0 for side in ("tx_bytes", "rx_bytes")}
     for shift in own:
         peer = topology.peer(shift.port)
         ends = [shift, *([contrast.at(peer)] if peer else [])]
@@ -94,6 +94,11 @@ def _oddities(
                 yield _fault(
                     "link_errors", end, 0.75, f"counts {rate:,.1f} errors a second, its equals {errors:,.1f}", signal
                 )
+        side = "tx_bytes" if topology.is_uplink(shift.port) else "rx_bytes"
+        load, usual = shift[side].during or 0, loads[side]
+        if usual and load > DOUBLED * usual + scene.limits.added_load_share * shift.line_bytes:
+            cause: Cause = "ecmp_imbalance" if topology.is_uplink(shift.port) else "congestion"
+            yield _fault(cause, shift, 0.55, f"carries {gbps(load)}, its equals {gbps(usual)}", side)
         share = shift["pausing"].during or 0
         if topology.is_host(shift.port[0]) and share > max(2 * scene.limits.paused_share, ratio * pausing):
             what = f"holds back its peer for {share:.0%} of the time, its equals for {pausing:.1%}"

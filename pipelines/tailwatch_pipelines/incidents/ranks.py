@@ -11,18 +11,17 @@ import polars as pl
 
 from tailwatch_pipelines.fabric.topology import Worker
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.incidents.pace import STEP, production, size_bin
+from tailwatch_pipelines.incidents.pace import production, size_bin
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
-from tailwatch_pipelines.records import INTEGER, TEXT
 
 RANK_COLUMNS = (
     "time", "comm", "seq", "op", "bytes", "nranks", "rank", "host", "gpu", "pid", "duration_us", "run", "time_guessed",
 )  # fmt: skip
-STEP_COLUMNS = ("time", "name", "seq", "rank", "host", "duration_us", "compute_us", "comm_us", "idle_us")
 CLOCK_ROUNDS = 12
 SHAPE = ("comm", "op", "size")
 # A rank that holds up less of its peers' added time than this is not the reason for it.
 LEAST_HELD_SHARE = 0.25
+STRAGGLERS_TRANSFER_SHARE = 0.6
 # When more of the ranks than this work longer, the work has changed and no rank is to blame.
 MOST_STRAGGLERS_SHARE = 0.34
 
@@ -87,6 +86,8 @@ def worker_rows(collectives: pl.DataFrame) -> pl.DataFrame:
     # A collective's ranks fall on the same side of an onset.
     return rows.with_columns(
         lead_us=pl.when(pl.col("seen") > 1).then(others - own),
+        # How many ranks the row's collective stands for. A row that names no rank speaks for all of them.
+        width=pl.when(pl.col("alone").is_null() | (pl.col("rank").is_null() & pl.col("host").is_null())).then("nranks"),
         entered_us=(pl.col("time") - pl.col("time").first().over("call")).dt.total_microseconds(),
         time=pl.col("time").first().over("call"),
     ).drop("index", "process", "alone", "sum_us")
@@ -110,16 +111,12 @@ def collective_profile(rows: pl.DataFrame, before: Span, during: Span, limits: I
     past, present = rows.filter(before.holds()), rows.filter(during.holds())
     names = ranks_of(rows)
     found = _stragglers(past, present, limits)
-    late = found["worker"].to_list()
-    shapes = (
-        _shapes(present, late)
-        .join(_shapes(past, []), on=SHAPE, suffix="_before")
-        .with_columns(
-            added_us=(pl.col("mean_us") - pl.col("mean_us_before")) * pl.col("rank_calls"),
-            transfer_added_us=(pl.col("transfer_us") - pl.col("transfer_us_before")) * pl.col("rank_calls"),
-            transfer_usual_us=pl.col("transfer_us_before") * pl.col("rank_calls"),
-        )
-    )
+    usual = _shapes(past, [])
+    shapes = _against(usual, _shapes(present, found["worker"].to_list()))
+    # A rank may also wait where nothing is recorded. So it is no straggler if its transfers explain the time.
+    own = shapes.join(present.join(found, on="worker", how="semi").select("comm").unique(), on="comm")
+    if own.height and own["transfer_added_us"].sum() > STRAGGLERS_TRANSFER_SHARE * float(own["added_us"].sum()):
+        found, shapes = found.clear(), _against(usual, _shapes(present, []))
     by_comm = (
         shapes.sort(SHAPE)
         .group_by("comm", maintain_order=True)
@@ -134,14 +131,21 @@ def collective_profile(rows: pl.DataFrame, before: Span, during: Span, limits: I
         [Straggler(names[worker], held, waited) for worker, held, waited in found.iter_rows()],
         ranks=len(names),
     )
+    if shapes.height:
+        profile.coverage = min(shapes.select(pl.col("rows").sum() / pl.col("rank_calls").sum()).item(), 1.0)
     joined = shapes.filter(pl.col("joined"))
-    if (added := joined["added_us"].sum()) > 0:
-        profile.coverage = min(float(joined["rows"].sum() / joined["rank_calls"].sum()), 1.0)
-        share = float(joined["transfer_added_us"].sum() / added)
-        # Where the last rank's record was dropped, what seems transfer still holds the wait for it.
-        profile.network_share = share if late else (share - 1 + profile.coverage) / profile.coverage
+    if joined["added_us"].sum() > 0:
+        profile.network_share = joined.select(pl.col("transfer_added_us").sum() / pl.col("added_us").sum()).item()
         profile.latecomers = [(names[worker], often) for worker, often in _latecomers(present, shapes).iter_rows()]
     return profile
+
+
+def _against(usual: pl.DataFrame, shapes: pl.DataFrame) -> pl.DataFrame:
+    return shapes.join(usual, on=SHAPE, suffix="_before", maintain_order="left").with_columns(
+        added_us=(pl.col("mean_us") - pl.col("mean_us_before")) * pl.col("rank_calls"),
+        transfer_added_us=(pl.col("transfer_us") - pl.col("transfer_us_before")) * pl.col("rank_calls"),
+        transfer_usual_us=pl.col("transfer_us_before") * pl.col("rank_calls"),
+    )
 
 
 def _on_one_clock(rows: pl.DataFrame, healthy: Span) -> pl.DataFrame:
@@ -167,19 +171,18 @@ def _shapes(rows: pl.DataFrame, stragglers: list[int]) -> pl.DataFrame:
         rows.with_columns(late=pl.col("worker").is_in(stragglers))
         .group_by("call", maintain_order=True)
         .agg(
-            pl.col(*SHAPE, "seen", "nranks").first(),
+            pl.col(*SHAPE, "seen", "width").first(),
             pl.col("late").any(),
             mean_us=took.mean(),
             transfer_us=transfer,
         )
     )
-    width = pl.when(pl.col("seen").max() > 1).then(pl.max_horizontal(pl.col("nranks").max(), pl.col("seen").max()))
     return calls.group_by(SHAPE, maintain_order=True).agg(
         pl.col("mean_us").mean(),
         pl.col("transfer_us").filter(pl.col("late") | ~pl.col("late").any()).mean(),
         calls=pl.len(),
         rows=pl.col("seen").sum(),
-        rank_calls=pl.len() * width.otherwise(1),
+        rank_calls=pl.len() * pl.max_horizontal(pl.col("width").max(), pl.col("seen").max()),
         joined=pl.col("seen").max() > 1,
     )
 
@@ -250,53 +253,3 @@ def _latecomers(present: pl.DataFrame, shapes: pl.DataFrame) -> pl.DataFrame:
     last = slowed.sort("lead_us", "worker").unique("call", keep="last")
     counts = last.group_by("worker").agg(often=pl.len() / max(last.height, 1))
     return counts.sort("often", "worker", descending=True).head(3)
-
-
-def step_rows(timings: pl.DataFrame, source: str) -> pl.DataFrame:
-    rows = timings.filter(pl.col("name") == source).sort("time", "host", "rank", "duration_us").with_row_index()
-    return rows.with_columns(worker=pl.col("index").first().over("host", "rank"), gpu=pl.lit(None, INTEGER)).drop(
-        "index"
-    )
-
-
-def timing_profile(rows: pl.DataFrame, before: Span, during: Span, limits: IncidentThresholds) -> Profile:
-    """From timings alone. With `compute_us` they show a straggler too; without, only that the job is slower."""
-    hosts = rows["host"].cast(TEXT).drop_nulls().unique()
-    profile = Profile([Group(STEP, frozenset((host, None) for host in hosts))], ranks=rows["worker"].n_unique())
-    timed = rows.drop_nulls("compute_us")
-    past, present = timed.filter(before.holds()), timed.filter(during.holds())
-    if past.is_empty() or present.is_empty():
-        return profile
-    (step_before, longest_before), (step, longest) = _critical_path(past), _critical_path(present)
-    if step <= step_before:
-        return profile
-    profile.network_share = 1 - (longest - longest_before) / (step - step_before)
-    work = _work(present).join(_work(past), on="worker", suffix="_before")
-    gain = pl.col("compute_us") - pl.col("compute_us_before")
-    work = work.with_columns(held_us=gain - gain.quantile(0.5, "lower"))
-    late = work.filter(
-        pl.col("held_us") > limits.rise_sigmas * (pl.col("variance") + pl.col("variance_before")).sqrt(),
-        pl.col("held_us") > LEAST_HELD_SHARE * (step - step_before),
-        pl.col("held_us") > limits.straggler_share * pl.col("held_us").max(),
-    ).sort("held_us", "worker", descending=True)
-    if late.height <= max(1, MOST_STRAGGLERS_SHARE * work.height) or late["host"].drop_nulls().n_unique() == 1:
-        profile.stragglers = [
-            Straggler(Rank(host, None, rank), held * steps, (step - step_before) * steps)
-            for host, rank, held, steps in late.select("host", "rank", "held_us", "steps").iter_rows()
-        ]
-    return profile
-
-
-def _work(rows: pl.DataFrame) -> pl.DataFrame:
-    compute = pl.col("compute_us")
-    return rows.group_by("worker", maintain_order=True).agg(
-        pl.col("host", "rank").first(), compute.mean(), variance=compute.var() / pl.len(), steps=pl.len()
-    )
-
-
-def _critical_path(rows: pl.DataFrame) -> tuple[float, float]:
-    """The mean step, and the mean of its longest compute."""
-    step = pl.coalesce("seq", pl.col("time").dt.epoch("s"))
-    steps = rows.group_by(step, maintain_order=True).agg(pl.col("duration_us").mean(), pl.col("compute_us").max())
-    duration, compute = steps.select(pl.col("duration_us", "compute_us").mean()).row(0)
-    return duration, compute

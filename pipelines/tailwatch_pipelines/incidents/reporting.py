@@ -117,7 +117,10 @@ def _lost_gpu_seconds(part: Part, cluster: Cluster) -> float:
     gpus = max(diagnosis.gpus, diagnosis.ranks, 1)
     if episode.source == COLLECTIVES:
         # Collectives on several streams overlap, but a GPU cannot lose more than all its time.
-        lost = min(episode.excess_us / 1e6, gpus * (seconds + episode.spacing_seconds) if diagnosis.gpus else FOREVER)
+        lost = min(
+            episode.excess_us / 1e6 / diagnosis.coverage,
+            gpus * (seconds + episode.spacing_seconds) if diagnosis.gpus else FOREVER,
+        )
     else:
         # A timing stands for all the job's GPUs. Requests overlap, so they count by the share of capacity lost.
         wasted = episode.excess_us / max(episode.excess_us + episode.usual_us, 1)

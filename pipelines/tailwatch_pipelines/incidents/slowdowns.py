@@ -129,11 +129,12 @@ class Track:
         if self.rise.length < LEAST_BUCKETS or len(self.slowdowns) >= DEEPEST_NESTING:
             return False
         run, slack, clip = self.held[-self.rise.length :], self._slack(limits), self._clip(limits)
-        slow = [reading for reading in run if reading.ratio / level - 1 > slack]
-        if len(slow) < LEAST_BUCKETS or slow[-1].time - slow[0].time < limits.sustained_seconds:
-            return False
         weight = sum(reading.weight for reading in run)
         rise = sum(reading.weight * min(reading.ratio / level - 1, 2 * clip) for reading in run) / weight
+        # A spike among buckets that are barely slow is still a spike.
+        slow = [reading for reading in run if reading.ratio / level - 1 > max(slack, rise / 2)]
+        if len(slow) < LEAST_BUCKETS or slow[-1].time - slow[0].time < limits.sustained_seconds:
+            return False
         error = self.baseline.noise * math.sqrt(1 / weight + 1 / run[-1].sightings)
         return rise >= max(limits.rise_sigmas * error, 1.25 * slack)
 
@@ -203,6 +204,7 @@ class Track:
             noticed,
             last_seen=noticed + BUCKET_SECONDS,
             healthy_until=start,
+            first_seen=self.first_time or start,
             spacing_seconds=self.spacing_seconds,
             rows_per_second=self.rows_per_bucket / self.spacing_seconds,
         )

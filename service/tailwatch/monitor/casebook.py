@@ -7,7 +7,7 @@ from tailwatch.monitor.pace import Stretch
 from tailwatch.monitor.pieces import MINUTE, floor_to, overlap
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.history import LATEST, Span, merge_spans
-from tailwatch_pipelines.incidents.cases import Case, Diagnosis, examined, windows
+from tailwatch_pipelines.incidents.cases import DRIFT_SECONDS, Case, Diagnosis, examined, windows
 from tailwatch_pipelines.incidents.diagnosis import diagnose_slowdown
 from tailwatch_pipelines.incidents.episodes import Episode, moment
 from tailwatch_pipelines.incidents.following import FORGET_SECONDS
@@ -22,7 +22,7 @@ CASES = "incident_cases"
 DIAGNOSES = {"slowdown": diagnose_slowdown, "stall": diagnose_stall, "opening": diagnose_opening}
 # A case's evidence lies at most this far after it, or this far before.
 EVIDENCE_AFTER = timedelta(minutes=5)
-EVIDENCE_BEFORE = timedelta(seconds=OLDEST_REFERENCE_SECONDS) + EVIDENCE_AFTER
+EVIDENCE_BEFORE = timedelta(seconds=OLDEST_REFERENCE_SECONDS + DRIFT_SECONDS) + EVIDENCE_AFTER
 
 # A case as it was and as it is. None where it is new, or withdrawn.
 Revision = tuple[Case | None, Case | None]

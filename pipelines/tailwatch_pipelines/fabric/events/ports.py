@@ -120,7 +120,7 @@ def _across_ports(minutes: pl.DataFrame, limits: EventThresholds) -> pl.DataFram
         for name in ("pause_spread", "pause_spread/frames", "ecn_surge", "queue_buildup")
         if name in minutes.columns
     ]
-    pressed = pl.any_horizontal(False, *(pl.col(name) >= kinds[name].floor / 5 for name in pressures))
+    pressed = pl.any_horizontal(False, *(pl.col(name) >= kinds[name].floor / 2 for name in pressures))
     origin = pl.col("is_nic") | ~pressed.any().over("time", "device") if pressures else pl.lit(True)
     storms = [name for name in ("pause_storm", "pause_storm/frames") if name in minutes.columns]
     minutes = minutes.with_columns(pl.col(name) * origin.cast(REAL) for name in storms)
