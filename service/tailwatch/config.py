@@ -12,6 +12,8 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from tailwatch.alerts.options import AlertOptions
+from tailwatch.archive.options import ArchiveOptions
+from tailwatch.fanout.options import ExecutorName, RayOptions
 from tailwatch.ingest.options import IngestOptions, LimitOptions
 from tailwatch.store.options import StoreOptions
 from tailwatch.transports.options import KafkaOptions, ScrapeOptions
@@ -70,12 +72,16 @@ class Settings(BaseSettings):
     """The pause between the monitor's turns."""
     housekeeping_seconds: PositiveFloat = 60
     """The pause between rounds of sealing and retention."""
+    executor: ExecutorName = "local"
+    """Where the analyses' heavy steps run: in this process, or on Ray."""
 
     store: StoreOptions = StoreOptions()
     limits: LimitOptions = LimitOptions()
     ingest: IngestOptions = IngestOptions()
     kafka: KafkaOptions = KafkaOptions()
     scrape: ScrapeOptions = ScrapeOptions()
+    archive: ArchiveOptions = ArchiveOptions()
+    ray: RayOptions = RayOptions()
     read: ReadOptions = ReadOptions()
     counters: CounterOptions = CounterOptions()
     identity: IdentityOptions = IdentityOptions()

@@ -9,6 +9,8 @@ import uvicorn
 from tailwatch.alerts.tasks import alert_tasks
 from tailwatch.api.access import check_exposure
 from tailwatch.api.app import create_app
+from tailwatch.archive.bucket import ArchiveError
+from tailwatch.archive.keeper import Keeper
 from tailwatch.clock import Clock, utc_now
 from tailwatch.config import Settings
 from tailwatch.logs import configure_logging
@@ -23,11 +25,15 @@ log = structlog.get_logger(__name__)
 DRAIN_SECONDS = 20
 
 
-def serve(settings: Settings, extra_tasks: Mapping[str, Task] | None = None, clock: Clock = utc_now) -> None:
+def serve(
+    settings: Settings, extra_tasks: Mapping[str, Task] | None = None, clock: Clock = utc_now, take_over: bool = False
+) -> None:
     """Blocks until SIGINT or SIGTERM, then answers the requests in flight, commits and closes the store."""
     check_exposure(settings)
     configure_logging(settings.log_level)
     with _listen(settings) as listener, Service(settings, clock) as service:
+        if service.keeper:
+            _attach(service.keeper, take_over)
         config = uvicorn.Config(
             create_app(service, {**background_tasks(service), **(extra_tasks or {})}),
             log_config=None,
@@ -46,9 +52,19 @@ def background_tasks(service: Service) -> dict[str, Task]:
     return {
         "monitor": repeating(service.monitor.tick, settings.tick_seconds),
         "housekeeping": repeating(service.housekeeping.run, settings.housekeeping_seconds),
+        **({"archive": repeating(service.keeper.follow, settings.archive.poll_seconds)} if service.keeper else {}),
         **transport_tasks(settings),
         **alert_tasks(settings),
     }
+
+
+def _attach(keeper: Keeper, take_over: bool) -> None:
+    """Another store's archive stops the start. An outage does not, since recent rows can still be served."""
+    try:
+        keeper.attach(take_over)
+    except ArchiveError:
+        if take_over:
+            raise
 
 
 class _Server(uvicorn.Server):

@@ -33,7 +33,7 @@ def append(store: "Store", batches: Sequence[Batch]) -> None:
     with store.database.write_lock:
         unseen = _unseen(store, batches)
         _refuse_excess_series(store, unseen, now)
-        incoming = concat_records(_without_unchanged(store, batch) for batch in unseen)
+        incoming = _without_unchanged(store, unseen)
         news = {
             name: new_rows(RECORDS[name], rows, _neighbours(store, name, rows, now)) for name, rows in incoming.items()
         }
@@ -86,11 +86,14 @@ def _over_limit(batch: Batch, rows: pl.DataFrame, now: datetime) -> StoredReject
     return to_store(Reject(batch.source, None, reason, rows.write_ndjson().encode()), Context(now), None, count)
 
 
-def _without_unchanged(store: "Store", batch: Batch) -> Records:
-    return {
-        name: changed_rows(RECORDS[name], rows, store.read(name)) if batch.observed and name in SUBJECTS else rows
-        for name, rows in batch.records.items()
-    }
+def _without_unchanged(store: "Store", batches: Sequence[Batch]) -> Records:
+    """Observations are compared with each other too, so it does not matter which share a transaction."""
+    stated = concat_records(batch.records for batch in batches if not batch.observed)
+    observed = concat_records(batch.records for batch in batches if batch.observed)
+    for name in observed.keys() & SUBJECTS.keys():
+        known = pl.concat([store.read(name), stated[name]]) if name in stated else store.read(name)
+        observed[name] = changed_rows(RECORDS[name], observed[name], known)
+    return concat_records([stated, observed])
 
 
 def _neighbours(store: "Store", record: RecordName, rows: pl.DataFrame, now: datetime) -> pl.DataFrame:

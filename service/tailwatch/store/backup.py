@@ -7,11 +7,17 @@ import duckdb
 
 from tailwatch.errors import OverloadedError
 from tailwatch.store.database import FILE_NAME, STORAGE_VERSION, quoted
-from tailwatch.store.store import Store
+from tailwatch.store.store import ARCHIVE_CLAIM, Store
+
+NOTICE_FILE = "README.txt"
+NOTICE = (
+    "This backup holds results, rollups, cabling and recent samples. Older samples are in the archive, and were not "
+    "copied. To restore, serve this folder with the same --archive, and --take-over."
+)
 
 
 def back_up(store: Store, target: Path) -> None:
-    """`target` is an empty folder. Ingestion goes on meanwhile."""
+    """`target` is an empty folder. Ingestion goes on meanwhile. Files that lie in an archive are left there."""
     alias = quoted(f"backup_{target.name}")
     path = str(target / FILE_NAME).replace("'", "''")
     with store.database.writing() as session:
@@ -27,6 +33,9 @@ def back_up(store: Store, target: Path) -> None:
             raise OverloadedError(f"the backup cannot be written: {error}") from error
         finally:
             cursor.execute(f"DETACH DATABASE IF EXISTS {alias}")
+    if store.state.get(ARCHIVE_CLAIM):
+        (target / NOTICE_FILE).write_text(NOTICE + "\n")
+        return
     for (name,) in sealed:
         _link_or_copy(store.folder / name, target / name)
 

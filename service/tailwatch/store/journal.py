@@ -58,6 +58,19 @@ class Journal:
         }:
             self.touched[name, _EPOCH + timedelta(hours=hour)] = self.serial, now
 
+    @contextmanager
+    def logging_segments(self, now: datetime) -> Iterator[Session]:
+        """A transaction after which every minute of every sealed file is news. The caller holds the write lock."""
+        with self._database.writing() as session:
+            yield session
+            session.run(
+                """INSERT INTO journal SELECT DISTINCT ?, record, minute, ? FROM (SELECT record,
+                    unnest(generate_series(date_trunc('minute', first), last, INTERVAL 1 MINUTE)) AS minute
+                    FROM segments)""",
+                self.serial + 1, now,
+            )  # fmt: skip
+        self.serial += 1
+
     def goal(self, watermark: Callable[[], datetime | None]) -> Place:
         """The place that a reader reaches by reading all that is stored now."""
         with self._database.write_lock:

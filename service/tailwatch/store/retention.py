@@ -2,7 +2,6 @@
 
 import shutil
 from datetime import datetime, timedelta
-from pathlib import Path
 
 import structlog
 
@@ -21,9 +20,10 @@ class Retention:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._unlisted_since: dict[Path, datetime] = {}
+        self._unlisted_since: dict[str, datetime] = {}
 
-    def apply(self) -> None:
+    def expire(self) -> None:
+        """Files only leave the list here. `sweep` deletes them."""
         store, now = self._store, self._store.clock()
         raw_limit = now - timedelta(days=store.options.raw_days)
         results_age = timedelta(days=store.options.results_days)
@@ -37,7 +37,6 @@ class Retention:
             oldest = session.value("SELECT min(sealed) FROM segments") or now
         # A source is needed while any of its rows is stored, and a row is sealed well within a day of its arrival.
         store.sources.forget(min(raw_limit, oldest) - timedelta(days=1))
-        self._sweep(now)
 
     def _drop_segments(self, raw_limit: datetime) -> None:
         store = self._store
@@ -59,13 +58,13 @@ class Retention:
             session.run("DELETE FROM segments WHERE path IN (SELECT unnest(?))", [path for path, _ in doomed])
             write_state(session, {EXPIRED_THROUGH: through.isoformat().encode()})
 
-    def _sweep(self, now: datetime) -> None:
-        store = self._store
+    def sweep(self) -> None:
+        store, now = self._store, self._store.clock()
         with store.database.reading() as session:
-            listed = {store.folder / path for (path,) in session.run("SELECT path FROM segments")}
-        unlisted = set((store.folder / segments.FOLDER).glob("*/*.parquet")) - listed
+            listed = {path for (path,) in session.run("SELECT path FROM segments")}
+        unlisted = {name for name in store.shelf.names(segments.FOLDER) if name.endswith(".parquet")} - listed
         self._unlisted_since = {path: self._unlisted_since.get(path, now) for path in unlisted}
         urgent = shutil.disk_usage(store.folder).free < store.options.min_free_mb * 2**20
-        for path, since in self._unlisted_since.items():
-            if urgent or now - since >= SWEEP_AFTER:
-                path.unlink()
+        store.shelf.delete(
+            [path for path, since in self._unlisted_since.items() if urgent or now - since >= SWEEP_AFTER]
+        )

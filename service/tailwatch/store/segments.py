@@ -1,17 +1,18 @@
 """Sealed samples: immutable Parquet files, sorted so that each counter's deltas are small."""
 
-import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
+from functools import partial
 from typing import BinaryIO
 
 import polars as pl
 import pyarrow.parquet as pq
 
 from tailwatch.store.database import Session
+from tailwatch.store.shelf import Shelf
 from tailwatch_pipelines.history import Span, Where, matching
 from tailwatch_pipelines.records import RECORDS, RecordName
 
@@ -60,31 +61,14 @@ def encode(record: RecordName, rows: pl.DataFrame, target: BinaryIO) -> None:
     )
 
 
-def write(folder: Path, record: RecordName, rows: pl.DataFrame, now: datetime) -> Segment:
-    """The file is on disk when this returns, ready to be listed."""
+def write(shelf: Shelf, record: RecordName, rows: pl.DataFrame, now: datetime) -> Segment:
+    """The file is durable when this returns, ready to be listed."""
     first, last = rows.select(first=pl.col("time").min(), last=pl.col("time").max()).row(0)
     name = f"{FOLDER}/{record}/{first:%Y%m%dT%H}-{uuid.uuid4().hex}.parquet"
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as target:
-        encode(record, rows, target)
-        target.flush()
-        os.fsync(target.fileno())
-    for parent in (path.parent, path.parent.parent, folder):
-        _sync_folder(parent)
-    return Segment(name, record, first, last, rows.height, path.stat().st_size, now)
+    return Segment(name, record, first, last, rows.height, shelf.write(name, partial(encode, record, rows)), now)
 
 
-def scan(folder: Path, segments: Sequence[Segment], span: Span, where: Where | None) -> pl.LazyFrame:
-    schema = dict(RECORDS[segments[0].record].schema)
-    paths = [folder / segment.path for segment in segments]
-    rows = pl.scan_parquet(paths, schema=schema, missing_columns="insert", extra_columns="ignore", glob=False)
-    return rows.filter(span.holds(), *matching(where))
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+@contextmanager
+def scanning(shelf: Shelf, segments: Sequence[Segment], span: Span, where: Where | None) -> Iterator[pl.LazyFrame]:
+    with shelf.scanning([segment.path for segment in segments], RECORDS[segments[0].record].schema) as rows:
+        yield rows.filter(span.holds(), *matching(where))

@@ -121,6 +121,13 @@ class Sources:
         session.run("DELETE FROM sources")
         session.insert("sources", self._all_series())
 
+    def absorb(self, saved: pl.DataFrame) -> None:
+        """Take in the series of sealed files that come from another store, as its `save` wrote them."""
+        with self._database.write_lock:
+            for record, series in self._series.items():
+                theirs = saved.filter(record=record).drop("record")
+                self._replace(record, pl.concat([series.frame(), theirs]).group_by(_KEY).max())
+
     def forget(self, silent_since: datetime) -> None:
         """Drop the series whose samples have all expired, so that short-lived names do not pile up."""
         with self._database.write_lock:

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -13,12 +14,13 @@ from tailwatch.store import segments
 from tailwatch.store.appending import append
 from tailwatch.store.batch import Batch
 from tailwatch.store.budget import check_rows, rows_allowed
-from tailwatch.store.database import Database, in_utc, selection
+from tailwatch.store.database import Database, Session, in_utc, selection
 from tailwatch.store.journal import Journal
 from tailwatch.store.layout import migrate
 from tailwatch.store.options import StoreOptions
 from tailwatch.store.rejects import Rejects
 from tailwatch.store.results import Results
+from tailwatch.store.shelf import LocalShelf, Shelf
 from tailwatch.store.sources import Sources
 from tailwatch.store.state import State
 from tailwatch.store.summaries import Summaries
@@ -26,6 +28,8 @@ from tailwatch_pipelines.history import ALWAYS, EARLIEST, FrameHistory, Span, Wh
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records, concat_records
 
 EXPIRED_THROUGH = "retention/expired_through"
+# Present once the sealed files lie in an archive.
+ARCHIVE_CLAIM = "archive/claim"
 SCRATCH = "scratch"
 STREAM_ROWS = 2**17
 
@@ -33,8 +37,11 @@ STREAM_ROWS = 2**17
 class Store:
     """Safe to use from any thread. Every method blocks, and a write is on disk when it returns."""
 
-    def __init__(self, folder: Path, options: StoreOptions | None = None, clock: Clock = utc_now) -> None:
+    def __init__(
+        self, folder: Path, options: StoreOptions | None = None, clock: Clock = utc_now, shelf: Shelf | None = None
+    ) -> None:
         self.folder, self.options, self.clock = folder, options or StoreOptions(), clock
+        self.shelf = shelf or LocalShelf(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self.database = Database(folder, self.options.memory_mb)
         try:
@@ -79,7 +86,8 @@ class Store:
             rows = session.frame(f"{sql} LIMIT {most}", *params)
             sealed = segments.listed(session, record, span)
         if sealed:
-            rows = pl.concat([self.scan(sealed, span, where).select(wanted).head(most).collect(), rows])
+            with self.scanning(sealed, span, where) as older:
+                rows = pl.concat([older.select(wanted).head(most).collect(), rows])
         check_rows(rows.height)
         return rows
 
@@ -91,8 +99,8 @@ class Store:
             rows = session.frame(f"{sql} AND time IN (SELECT time FROM wanted)", *params)
             sealed = segments.listed(session, record, span)
         if sealed:
-            at_times = self.scan(sealed, span, where).filter(pl.col("time").is_in(times.implode()))
-            rows = pl.concat([at_times.collect(), rows])
+            with self.scanning(sealed, span, where) as older:
+                rows = pl.concat([older.filter(pl.col("time").is_in(times.implode())).collect(), rows])
         return rows
 
     def stream(self, record: RecordName, span: Span = ALWAYS) -> Generator[pl.DataFrame]:
@@ -100,15 +108,23 @@ class Store:
         if record not in SAMPLE_RECORDS:
             yield self.read(record, span)
             return
-        sql, params = selection(record, list(RECORDS[record].schema), span, None)
         with self.database.reading() as session:
             for segment in reversed(segments.listed(session, record, span)):
-                yield from self.scan([segment], span, None).collect().iter_slices(STREAM_ROWS)
-            for batch in session.cursor.sql(sql, params=params).to_arrow_reader(STREAM_ROWS):
-                yield in_utc(pl.DataFrame(batch))
+                with self.scanning([segment], span, None) as older:
+                    rows = older.collect()
+                yield from rows.iter_slices(STREAM_ROWS)
+            yield from self.stream_recent(session, record, span)
 
-    def scan(self, sealed: Sequence[segments.Segment], span: Span, where: Where | None) -> pl.LazyFrame:
-        return segments.scan(self.folder, sealed, span, where)
+    def stream_recent(self, session: Session, record: RecordName, span: Span = ALWAYS) -> Generator[pl.DataFrame]:
+        """The samples that are not sealed."""
+        sql, params = selection(record, list(RECORDS[record].schema), span, None)
+        for batch in session.cursor.sql(sql, params=params).to_arrow_reader(STREAM_ROWS):
+            yield in_utc(pl.DataFrame(batch))
+
+    def scanning(
+        self, sealed: Sequence[segments.Segment], span: Span, where: Where | None
+    ) -> AbstractContextManager[pl.LazyFrame]:
+        return segments.scanning(self.shelf, sealed, span, where)
 
     def count(self, record: RecordName, span: Span) -> int:
         """About how many samples lie in `span`, without reading them. Sealed ones are taken as evenly spread."""

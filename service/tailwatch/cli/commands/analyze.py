@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from tailwatch.cli import flags
+from tailwatch.cli import flags, scale_flags
 
 if TYPE_CHECKING:
     from tailwatch.analysis import Analysis
@@ -13,23 +13,36 @@ app = typer.Typer()
 
 @app.command()
 def analyze(
-    paths: flags.Paths,
+    paths: flags.OptionalPaths = None,
     job: flags.Job = None,
     device: flags.Device = None,
     html: flags.Html = None,
+    archive: scale_flags.Archive = None,
+    start: flags.From = None,
+    end: flags.To = None,
+    executor: scale_flags.Executor = None,
     config: flags.Config = None,
     as_json: flags.Json = False,
 ) -> None:
     """Find the incidents, regressions and events in files, with the service's own analysis and no server.
 
+    With `--archive` it analyses that history again instead, in whole hours from `--from` to `--to`.
+
     Example: `tailwatch analyze counters/ nccl-inspector-8812/ links.csv --html incident.html`
     """
+    if bool(paths) == bool(archive):
+        raise typer.BadParameter("give either PATH... or --archive URL")
+    if (start or end) and not archive:
+        raise typer.BadParameter("--from and --to need --archive URL")
     from tailwatch.analysis import analysis_of
+    from tailwatch.archive.reading import archived
     from tailwatch.cli.output import console, print_json
     from tailwatch.config import load_settings
     from tailwatch.offline import loaded
+    from tailwatch.spans import span_between
 
-    with loaded(paths, load_settings(config), job=job, device=device) as service:
+    settings, span = load_settings(config, executor=executor, archive={"url": archive}), span_between(start, end)
+    with loaded(paths, settings, job=job, device=device) if paths else archived(settings, span) as service:
         with console(stderr=True).status("Analysing"):
             analysis = analysis_of(service)
         rows = service.store.row_counts()

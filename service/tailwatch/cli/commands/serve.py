@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from tailwatch.cli import flags
+from tailwatch.cli import flags, scale_flags
 
 app = typer.Typer()
 
@@ -14,8 +14,13 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="The port to listen on.", show_default="8480")] = None,
     config: flags.Config = None,
-    kafka: Annotated[str | None, typer.Option(metavar="SERVERS", help="Kafka bootstrap servers.")] = None,
-    topic: Annotated[list[str] | None, typer.Option(help="The topics to read.", show_default="telemetry")] = None,
+    kafka: scale_flags.Kafka = None,
+    topic: scale_flags.Topics = None,
+    archive: scale_flags.Archive = None,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Become the archive's owner, in place of a store that is gone.")
+    ] = False,
+    executor: scale_flags.Executor = None,
 ) -> None:
     """Run the service.
 
@@ -24,12 +29,16 @@ def serve(
     from tailwatch import server
     from tailwatch.config import load_settings
 
-    if context.args and not topic:
-        raise typer.BadParameter(f"unexpected argument {context.args[0]!r}")
-    topics = [name for given in [*(topic or []), *context.args] for name in given.split(",") if name]
-    settings = load_settings(
-        config, data=data, host=host, port=port, kafka={"servers": kafka, "topics": topics or None}
-    )
+    topics = scale_flags.topic_names(topic, context.args)
+    sections = {"kafka": {"servers": kafka, "topics": topics}, "archive": {"url": archive}}
+    settings = load_settings(config, data=data, host=host, port=port, executor=executor, **sections)
     if topics and not settings.kafka.servers:
         raise typer.BadParameter("--topic needs --kafka SERVERS")
-    server.serve(settings)
+    if take_over and not settings.archive.url:
+        raise typer.BadParameter("--take-over needs --archive URL")
+    if kafka and settings.archive.url:
+        raise typer.BadParameter("with an archive, give --kafka to `tailwatch worker` instead")
+    if settings.archive.url:
+        # The workers read Kafka, so that one settings file can serve them all.
+        settings.kafka = settings.kafka.model_copy(update={"servers": None})
+    server.serve(settings, take_over=take_over)

@@ -1,0 +1,148 @@
+"""What the archive needs from a place that keeps files, and a shared folder as one such place."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+import polars as pl
+
+from tailwatch.archive.options import ArchiveOptions
+from tailwatch.errors import OverloadedError
+from tailwatch.extras import require_scale_extra
+from tailwatch.store.database import Schema
+from tailwatch.store.shelf import LocalShelf, Shelf, sync_folder
+from tailwatch_pipelines.errors import InputError
+
+FORMAT_VERSION = 1
+FORMAT_FILE = "tailwatch-archive.json"
+# Drafts lie among the workers' files, so that what a crash leaves is swept away with those.
+INCOMING = "incoming"
+
+
+class ArchiveError(OverloadedError):
+    """The archive cannot be reached now. The message holds no credential."""
+
+
+class Bucket(Shelf, Protocol):
+    """Every method raises ArchiveError during an outage."""
+
+    url: str
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write the file, whole or not at all, unless it exists. Of any number of rivals, one gets True."""
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+
+    def modified(self, folder: str, after: str = "") -> dict[str, datetime]:
+        """The files directly in `folder` whose names sort after `after`, in order, timed by the bucket's clock."""
+
+
+def open_bucket(options: ArchiveOptions) -> Bucket:
+    """Nothing is read or written yet."""
+    if not options.url:
+        raise InputError("name the archive with --archive, or as archive.url in the settings")
+    if not options.is_s3:
+        return FolderBucket(Path(options.url).expanduser().absolute())
+    require_scale_extra("obstore", "an S3 archive")
+    from tailwatch.archive.s3 import S3Bucket
+
+    return S3Bucket(options)
+
+
+def is_archive(bucket: Bucket) -> bool:
+    """Raises InputError for one that this release cannot read."""
+    if (marker := bucket.read(FORMAT_FILE)) is None:
+        return False
+    try:
+        is_newer = json.loads(marker)["format"] > FORMAT_VERSION
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{bucket.url}/{FORMAT_FILE} is damaged") from None
+    if is_newer:
+        raise InputError(f"{bucket.url} was written by a later release; upgrade Tailwatch")
+    return True
+
+
+def prepare(bucket: Bucket) -> None:
+    """Make the place an archive if it is none, and prove that it can fence a writer."""
+    marker = json.dumps({"format": FORMAT_VERSION}).encode()
+    if not is_archive(bucket):
+        bucket.create(FORMAT_FILE, marker)
+    if bucket.create(FORMAT_FILE, marker):
+        raise InputError(f"{bucket.url} ignores conditional writes (If-None-Match), without which rows could be lost")
+
+
+class FolderBucket:
+    def __init__(self, folder: Path) -> None:
+        self.url = str(folder)
+        self._folder = folder
+        self._shelf = LocalShelf(folder)
+        self._was_there = False
+
+    def write(self, name: str, fill: Callable[[BinaryIO], object]) -> int:
+        with self._reaching():
+            return self._shelf.write(name, fill)
+
+    def create(self, name: str, data: bytes) -> bool:
+        draft, path = f"{INCOMING}/{uuid.uuid4().hex}.draft", self._folder / name
+        self.write(draft, lambda target: target.write(data))
+        with self._reaching():
+            path.parent.mkdir(exist_ok=True)
+            try:
+                # Unlike a rename, a link never replaces, also on NFS.
+                path.hardlink_to(self._folder / draft)
+            except FileExistsError:
+                return False
+            finally:
+                self._shelf.delete([draft])
+            for folder in {path.parent, self._folder}:
+                sync_folder(folder)
+        return True
+
+    def read(self, name: str) -> bytes | None:
+        with self._reaching():
+            try:
+                return (self._folder / name).read_bytes()
+            except FileNotFoundError:
+                return None
+
+    def modified(self, folder: str, after: str = "") -> dict[str, datetime]:
+        found = {}
+        with self._reaching():
+            entries = os.listdir(self._folder / folder) if (self._folder / folder).is_dir() else []  # noqa: PTH208
+            for name in sorted(name for entry in entries if (name := f"{folder}/{entry}") > after):
+                try:
+                    found[name] = datetime.fromtimestamp((self._folder / name).stat().st_mtime, UTC)
+                except FileNotFoundError:
+                    continue
+        return found
+
+    @contextmanager
+    def scanning(self, names: Sequence[str], schema: Schema) -> Iterator[pl.LazyFrame]:
+        with self._reaching(), self._shelf.scanning(names, schema) as rows:
+            yield rows
+
+    def names(self, folder: str) -> list[str]:
+        with self._reaching():
+            return self._shelf.names(folder)
+
+    def delete(self, names: Sequence[str]) -> None:
+        with self._reaching():
+            self._shelf.delete(names)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            # A lost mount looks like an empty folder, which must not become a second archive.
+            is_there = (self._folder / FORMAT_FILE).exists()
+            if self._was_there and not is_there:
+                raise ArchiveError(f"the archive at {self.url} has disappeared; check that it is mounted")
+            self._was_there = is_there
+            yield
+        except OSError as error:
+            raise ArchiveError(f"the archive at {self.url} cannot be used: {error.strerror or error}") from error

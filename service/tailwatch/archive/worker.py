@@ -1,0 +1,114 @@
+"""`tailwatch worker`: one member of the consumer group, which decodes messages and commits them to the archive."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+import structlog
+
+from tailwatch.archive.bucket import ArchiveError, Bucket, open_bucket, prepare
+from tailwatch.archive.commits import CommitLog, FencedError, Positions
+from tailwatch.clock import utc_now
+from tailwatch.config import Settings
+from tailwatch.logs import configure_logging
+from tailwatch.store.batch import Batch
+from tailwatch.transports.kafka.connection import connection_settings
+from tailwatch.transports.kafka.consumer import Consumer
+from tailwatch.transports.kafka.decoding import MessageDecoder
+from tailwatch.transports.kafka.messages import Fetched, Loss, Partition, Position
+from tailwatch.transports.kafka.storing import LOST_PREFIX
+from tailwatch_pipelines.errors import InputError
+
+log = structlog.get_logger(__name__)
+
+T = TypeVar("T")
+
+
+def work(settings: Settings) -> None:
+    """Blocks until SIGINT or SIGTERM. What is not committed by then is read again by another worker."""
+    if not settings.kafka.servers:
+        raise InputError("name the brokers with --kafka, or as kafka.servers in the settings")
+    connection_settings(settings.kafka)
+    bucket = open_bucket(settings.archive)
+    configure_logging(settings.log_level)
+    asyncio.run(_until_signalled(settings, bucket))
+
+
+async def _until_signalled(settings: Settings, bucket: Bucket) -> None:
+    consuming = asyncio.create_task(consume(settings, bucket))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, consuming.cancel)
+    with suppress(asyncio.CancelledError):
+        await consuming
+
+
+async def consume(settings: Settings, bucket: Bucket) -> None:
+    sink = ArchiveSink(settings, bucket)
+    # The consumer logs its own problems, and a worker has no other place to show them.
+    consumer = Consumer(settings.kafka, sink, lambda problem: None, settings.archive.group)
+    log.info("working", archive=bucket.url, group=settings.archive.group, topics=settings.kafka.topics)
+    while True:
+        try:
+            await sink.open()
+            await consumer.run()
+        except FencedError as error:
+            log.warning("a batch was dropped, and reading resumes at the archive's offsets", reason=str(error))
+        except ArchiveError:
+            await asyncio.sleep(settings.kafka.refresh_seconds)
+
+
+class ArchiveSink:
+    def __init__(self, settings: Settings, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._log = CommitLog(bucket)
+        self._decoder = MessageDecoder(settings)
+        self._problem: str | None = None
+
+    async def open(self) -> None:
+        await self._reaching(lambda: prepare(self._bucket))
+
+    async def positions(self, partitions: Collection[Partition]) -> dict[Partition, Position]:
+        _, positions = await self._reaching(self._log.newest)
+        log.info("assigned", partitions=sorted(map(_key, partitions)))
+        return {partition: positions[_key(partition)] for partition in partitions if _key(partition) in positions}
+
+    async def commit(self, fetched: Fetched) -> None:
+        def decode_and_commit() -> None:
+            if self._problem:
+                # Decoding is the costly part, so an outage is waited out on something cheap.
+                self._log.newest()
+            notes = Batch(state=dict(map(_note, fetched.losses)))
+            batches = [*self._decoder.batches(fetched.messages, utc_now()), notes]
+            self._log.append(batches, _by_key(fetched.before), _by_key(fetched.after))
+
+        await self._reaching(decode_and_commit)
+
+    async def _reaching(self, action: Callable[[], T]) -> T:
+        try:
+            result = await asyncio.to_thread(action)
+        except ArchiveError as error:
+            if str(error) != self._problem:
+                log.warning("paused, with the messages left in Kafka", reason=str(error))
+            self._problem = str(error)
+            raise
+        if self._problem:
+            log.info("the archive can be reached again")
+        self._problem = None
+        return result
+
+
+def _key(partition: Partition) -> str:
+    return f"{partition.topic}/{partition.partition}"
+
+
+def _by_key(positions: Mapping[Partition, Position]) -> Positions:
+    return {_key(partition): place for partition, place in positions.items()}
+
+
+def _note(loss: Loss) -> tuple[str, bytes]:
+    place = f"{_key(loss.partition)}/{loss.resumed_at.topic_id or ''}/{loss.resumed_at.offset}"
+    note = {**loss.partition._asdict(), "messages": loss.messages, "time": utc_now()}
+    return LOST_PREFIX + place, msgspec.json.encode(note)

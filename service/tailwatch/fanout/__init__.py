@@ -1,0 +1,1 @@
+"""Runs the analyses' pure functions on a Ray cluster."""

@@ -1,0 +1,143 @@
+"""Splits a frame by key and leaves the scheduling, and the retry of a lost node's work, to Ray."""
+
+import heapq
+import logging
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import structlog
+
+from tailwatch.extras import require_scale_extra
+from tailwatch.fanout.options import RayOptions
+from tailwatch.health import Health
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.executor import FrameFunction
+
+log = structlog.get_logger(__name__)
+
+PART = "ray"
+# After a failure the cluster is left alone for this long, so that not every call waits for it to fail again.
+REST_SECONDS = 60
+CONNECT_SECONDS = 5
+
+
+class RayExecutor:
+    """Where the cluster fails, the work is done in place, and /readyz says so."""
+
+    def __init__(self, options: RayOptions, health: Health) -> None:
+        require_scale_extra("ray", "--executor ray")
+        self._options, self._health = options, health
+        self._cleanup = ExitStack()
+        self._ray = self._cleanup.enter_context(_connected(options.address))
+        self._apply = self._ray.remote(_apply)
+        self._rests_until = 0.0
+        self.tasks = 0
+
+    def by_key(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> pl.DataFrame:
+        if frame.height < max(self._options.min_rows, 1) or time.monotonic() < self._rests_until:
+            return function(frame)
+        try:
+            results = self._fan_out(function, frame, key)
+        except self._ray.exceptions.RayError as error:
+            # A fault of the function's own shows again here, as it would without Ray.
+            result = function(frame)
+            self._rests_until = time.monotonic() + REST_SECONDS
+            problem = f"{type(error).__name__}: {str(error).strip().splitlines()[-1][:300]}"
+            if self._health.report(PART, problem):
+                log.warning("Ray failed, so analyses run in this process for now", reason=problem)
+            return result
+        self._health.report(PART, None)
+        self.tasks += len(results)
+        # A function may leave out the columns that its share does not report.
+        return pl.concat(results, how="diagonal_relaxed")
+
+    def figures(self) -> dict[str, int]:
+        """For the status route."""
+        return {"tasks": self.tasks}
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _fan_out(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> list[pl.DataFrame]:
+        ray = self._ray
+        shares = split_by_key(frame, key, max(int(ray.cluster_resources().get("CPU", 1)), 1))
+        shared = ray.put(function)
+        tasks = [self._apply.remote(shared, share) for share in shares]
+        try:
+            results: list[pl.DataFrame] = ray.get(tasks, timeout=self._options.timeout_seconds)
+        except ray.exceptions.RayError:
+            for task in tasks:
+                ray.cancel(task)
+            raise
+        return results
+
+
+def split_by_key(frame: pl.DataFrame, key: str, count: int) -> list[pl.DataFrame]:
+    """At most `count` frames of about equal size. A key's rows stay together, and in their order."""
+    sizes = frame.group_by(key).len("rows").sort("rows", key, descending=True)
+    loads, shares = [(0, share) for share in range(count)], []
+    for rows in sizes["rows"]:
+        load, share = loads[0]
+        heapq.heapreplace(loads, (load + rows, share))
+        shares.append(share)
+    assigned = frame.with_columns(_share=pl.col(key).replace_strict(sizes[key], pl.Series(shares, dtype=pl.UInt32)))
+    return assigned.partition_by("_share", include_key=False)
+
+
+def _apply(function: FrameFunction, frame: pl.DataFrame) -> pl.DataFrame:
+    return function(frame)
+
+
+@contextmanager
+def _connected(address: str | None) -> Iterator[Any]:
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    with tempfile.TemporaryDirectory(prefix="tailwatch-ray-") as home:
+        if address:
+            _check_listening(address)
+        # Ray reads its environment when it is imported, and its processes inherit it.
+        with _environment({"RAY_USAGE_STATS_ENABLED": "0"} if address else private_environment(Path(home))):
+            import ray
+
+            try:
+                ray.init(address, **quiet) if address else ray.init("local", include_dashboard=False, **quiet)
+            except (ConnectionError, RuntimeError, ValueError) as error:
+                raise InputError(f"Ray cannot be used: {error}") from None
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """With it, Ray listens on loopback only and calls no other address."""
+    # Even with usage statistics off, a head asks three clouds' metadata services unless this file names a provider.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(f"no Ray head answers at {address} (ray.address, as host:port): {error}") from None
+
+
+@contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,122 @@
+"""Ray gives the single process's results."""
+
+import json
+import os
+
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from polars.testing import assert_frame_equal
+
+from tailwatch.analysis import analysis_of
+from tailwatch.demo.simulator import Fabric, Fault, Rollout, Scenario, Simulator, steady_jobs
+from tailwatch.fanout.executor import RayExecutor, split_by_key
+from tailwatch.fanout.options import RayOptions
+from tailwatch.health import Health
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.executor import LocalExecutor
+from tests.scale_out.archives import commit
+from tests.support.commands import tailwatch
+from tests.support.programs import free_port
+from tests.support.rows import ordered
+from tests.support.service import open_service, store_records
+
+on_the_cluster = pytest.mark.xdist_group("kafka")
+
+
+@pytest.fixture(scope="module")
+def records():
+    fabric = Fabric(hosts=8, gpus_per_host=2, hosts_per_leaf=2)
+    faults = [Fault("pfc_storm", 200, 320), Fault("straggler", 450, 570)]
+    return Simulator(Scenario(fabric, steady_jobs(fabric, 2), faults, [Rollout(800, "median")])).advance(1200)
+
+
+@pytest.fixture
+def executor(ray_environment, monkeypatch):
+    for name, value in ray_environment.items():
+        monkeypatch.setenv(name, value)
+    health = Health()
+    opened = RayExecutor(RayOptions(address=ray_environment["TAILWATCH_RAY__ADDRESS"], min_rows=0), health)
+    opened.problems = health.problems
+    yield opened
+    opened.close()
+
+
+@given(st.lists(st.sampled_from(["a", "b", "c", "d", None]), min_size=1), st.integers(1, 6))
+def test_a_split_keeps_each_key_whole_and_in_order(keys, count):
+    frame = pl.DataFrame({"key": pl.Series(keys, dtype=pl.String)}).with_row_index()
+    shares = split_by_key(frame, "key", count)
+    assert len(shares) == min(count, len(set(keys))) and all(share["index"].is_sorted() for share in shares)
+    assert sum(share["key"].n_unique() for share in shares) == len(set(keys))
+    assert_frame_equal(pl.concat(shares).sort("index"), frame)
+
+
+def test_every_step_that_is_fanned_out_treats_each_key_by_itself(service, records, monkeypatch):
+    checked = set()
+
+    def whole_and_split(self, function, frame, key):
+        whole = function(frame)
+        if frame.height:
+            split = pl.concat(map(function, split_by_key(frame, key, 3)), how="diagonal_relaxed")
+            assert_frame_equal(ordered(split.select(whole.columns)), ordered(whole), rel_tol=1e-9)
+            checked.add(key)
+        return whole
+
+    monkeypatch.setattr(LocalExecutor, "by_key", whole_and_split)
+    # The second turn starts from what the first has left.
+    middle = records["ports"]["time"].min() + (records["ports"]["time"].max() - records["ports"]["time"].min()) / 5
+    for early in (True, False):
+        timed = {name: rows for name, rows in records.items() if "time" in rows.columns}
+        half = {name: rows.filter((pl.col("time") < middle).fill_null(True) == early) for name, rows in timed.items()}
+        store_records(service, records | half)
+        service.monitor.catch_up()
+    assert checked == {"job", "device", "host"}
+
+
+@on_the_cluster
+def test_both_nodes_work(executor):
+    def node_of(rows):
+        import time
+
+        import ray
+
+        time.sleep(1)
+        return rows.with_columns(node=pl.lit(ray.get_runtime_context().get_node_id()))
+
+    frame = pl.DataFrame({"key": ["a", "b"]})
+    assert any(executor.by_key(node_of, frame, "key")["node"].n_unique() == 2 for _ in range(20))
+
+
+@on_the_cluster
+def test_work_that_fails_on_the_cluster_is_done_in_place_and_reported(executor):
+    here = os.getpid()
+
+    def only_here(rows):
+        if os.getpid() != here:
+            raise ImportError("this node lacks a library")
+        return rows
+
+    frame = pl.DataFrame({"key": ["a", "b"]})
+    assert_frame_equal(executor.by_key(only_here, frame, "key"), frame)
+    assert "this node lacks a library" in executor.problems()["ray"]
+
+
+def test_a_head_that_is_not_there_is_refused_at_once():
+    with pytest.raises(InputError, match="no Ray head answers"):
+        RayExecutor(RayOptions(address=f"127.0.0.1:{free_port()}"), Health())
+
+
+@on_the_cluster
+def test_history_in_an_archive_is_analysed_again_on_a_ray_of_its_own(tmp_path, service, records):
+    archive = {"url": str(tmp_path / "archive")}
+    commit(archive, **records)
+    with open_service(tmp_path / "owner", archive=archive) as owner:
+        owner.keeper.follow()
+    tailwatch("archive", "--data", tmp_path / "owner", "--archive", archive["url"])
+    store_records(service, records)
+    expected = analysis_of(service).model_dump(mode="json")
+    assert expected["incidents"] and expected["regressions"]
+    command = ["analyze", "--archive", archive["url"], "--json"]
+    assert json.loads(tailwatch(*command, "--executor", "ray", env={"TAILWATCH_RAY__MIN_ROWS": "0"}).stdout) == expected
+    assert json.loads(tailwatch(*command, "--to", "2001-01-01").stdout)["incidents"] == []
