@@ -140,6 +140,12 @@ def test_a_regression_becomes_the_new_normal_by_the_data_and_not_by_the_clock(be
 
 
 def test_a_bad_rollout_pages_once_though_it_is_an_incident_and_a_regression(bench):
-    bench.put("incidents", bench.incident(cause="change", culprits=[]))
-    assert len(bench.put("regressions", bench.verdict())) == 2
+    bench.store.results.put("regressions", [bench.verdict()])
+    assert len(bench.put("incidents", bench.incident(cause="change", culprits=[]))) == 2
     assert [notice.alert.kind for notice in bench.notices()] == ["incident"]
+
+
+def test_a_regression_that_was_sent_does_not_hold_back_its_critical_incident(bench):
+    bench.put("regressions", bench.verdict())
+    bench.put("incidents", bench.incident(cause="change", culprits=[]))
+    assert [notice.alert.severity for notice in bench.notices()] == ["warning", "critical"]

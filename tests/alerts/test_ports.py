@@ -1,3 +1,4 @@
+from tailwatch.store.journal import Place
 from tests.alerts.bench import LINK, finding
 
 
@@ -81,4 +82,25 @@ def test_findings_are_not_sent_until_the_fabric_reports_current_data(bench):
     bench.run(60)
     assert bench.told() == []
     bench.run(30, "leaf1")
+    assert bench.told() == ["firing"]
+
+
+def test_an_old_event_is_not_sent_however_its_source_spells_the_device(bench):
+    bench.describe("links", LINK)
+    bench.hear("leaf1.dc.example", lag=86_400)
+    bench.hear("spine1")
+    [name] = set(bench.service.history().read("links")["a_device"])
+    assert name != "leaf1.dc.example"
+    bench.put("events", bench.event(name, age=86_500))
+    assert [(alert.state, alert.live) for alert in bench.run(60, "spine1")] == [("firing", False)]
+
+
+def test_a_ports_alert_waits_for_an_incident_analysis_that_is_behind(bench):
+    bench.hear("leaf1")
+    bench.store.journal.advance("incidents", Place(watermark=bench.clock()))
+    bench.put("events", bench.event("leaf1"))
+    bench.run(180, "leaf1")
+    assert bench.told() == []
+    bench.store.journal.advance("incidents", Place(watermark=bench.clock()))
+    bench.turn()
     assert bench.told() == ["firing"]

@@ -64,7 +64,7 @@ class Ledger:
 
     def withdraw(self, alerts: Sequence[Alert], end: datetime) -> None:
         """An alert that may have paged someone stays, to say why. Any other never was."""
-        unlinked = {"members": [], "incident_id": None, "regression_id": None}
+        unlinked: dict[str, object] = {"members": [], "incident_id": None, "regression_id": None}
         reason = "Withdrawn: later data showed it to be no fault, or part of another alert."
         self.save([a.resolved(a.end or end, reason).model_copy(update=unlinked) for a in alerts if a.live])
         self._store.results.delete(ALERTS, [alert.id for alert in alerts if not alert.live])

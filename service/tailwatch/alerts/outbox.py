@@ -95,11 +95,12 @@ def _news(
         alert = alerts.get(id) or last.alert.resolved(now, "Withdrawn.")
         if event := _follow_up(alert, last, now, options):
             yield alert, event
-    paging = [alerts[id] for id in open_notices if id in alerts and alerts[id].firing]
-    for alert in alerts.values():
-        unheard = alert.id not in open_notices and alert.firing and alert.live
-        if unheard and not (alert.silenced_by or alert.acknowledged or any(_same_cause(alert, a) for a in paging)):
-            paging.append(alert)
+    going_on = [alert for alert in alerts.values() if alert.firing and alert.live]
+    # A bad rollout is both an incident and a regression. The incident, which is the critical one, does the paging.
+    rolled_out = {job for a in going_on if (a.kind, a.cause) == ("incident", "change") for job in a.jobs}
+    for alert in going_on:
+        repeats = alert.kind == "regression" and bool(alert.jobs) and rolled_out.issuperset(alert.jobs)
+        if alert.id not in open_notices and not (alert.silenced_by or alert.acknowledged or repeats):
             yield alert, "firing"
 
 
@@ -115,10 +116,3 @@ def _follow_up(alert: Alert, last: Notice, now: datetime, options: AlertOptions)
         return "revised"
     overdue = now - last.time >= timedelta(hours=options.remind_hours)
     return "reminder" if overdue and alert.severity == "critical" and not alert.acknowledged else None
-
-
-def _same_cause(alert: Alert, other: Alert) -> bool:
-    """A bad rollout is both a regression and an incident. Whichever is found first does the paging."""
-    incident, regression = sorted([alert, other], key=lambda each: each.kind)
-    is_pair = (incident.kind, incident.cause, regression.kind) == ("incident", "change", "regression")
-    return is_pair and not set(incident.jobs).isdisjoint(regression.jobs)

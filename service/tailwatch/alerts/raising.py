@@ -14,6 +14,7 @@ from tailwatch.alerts.wording import alert_id, linked
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.results import Item
 from tailwatch_pipelines.fabric.cabling import PAIR, cabling_at
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import LATEST, Span, merge_spans
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.regressions.results import Regression
@@ -101,5 +102,10 @@ def _peers(tick: Tick, events: Sequence[Event]) -> dict[End, End]:
 
 
 def _heard(tick: Tick, devices: set[str]) -> dict[str, datetime]:
-    sources = tick.store.sources.frame().filter(pl.col("device").is_in(list(devices)))
+    """By the names that events use, however the sources spell them."""
+    if not devices:
+        return {}
+    history = tick.history
+    names = history if isinstance(history, JoinedHistory) else JoinedHistory(tick.store, tick.settings.identity)
+    sources = names.renamed(tick.store.sources.frame()).filter(pl.col("device").is_in(list(devices)))
     return dict(sources.group_by("device").agg(pl.col("latest").max()).iter_rows())

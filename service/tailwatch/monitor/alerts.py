@@ -60,7 +60,7 @@ class _Watch:
             self._reviewed = tick.now
         firing = ledger.apply_silences()
         unsent = [alert for alert in firing if not alert.live]
-        if live := unsent and self._freshness.going_on(unsent, tick.now, tick.store.watermark(), tick.settings.alerts):
+        if live := unsent and self._freshness.going_on(unsent, tick.now, _analysed(tick), tick.settings.alerts):
             ledger.save([alert.model_copy(update={"live": True}) for alert in live])
             firing = ledger.firing()
         Outbox(tick.store).announce(firing, tick.now, tick.settings.alerts)
@@ -88,14 +88,15 @@ class _Watch:
 
         firing = ledger.firing()
         incidents, orphans = changed("incidents", Incident), bereft("incident", "incidents")
+        revised: list[Incident | Alert] = [*incidents, *orphans]
         spans = [
-            *(Span(item.start, (item.end or tick.watermark) + INSTANT) for item in [*incidents, *orphans]),
+            *(Span(item.start, (item.end or tick.watermark) + INSTANT) for item in revised),
             *(Span(event.start, event.start + INSTANT) for event in changed("events", Event)),
             # A hold runs out, and an event outlasts its incident, without anything being written.
             *(Span(alert.start, alert.start + INSTANT) for alert in firing if alert.kind == "port"),
             *([Span(tick.watermark, tick.watermark + INSTANT)] if moved_on else []),
         ]
-        # First, because withdrawing an incident's alert forgets when that incident was.
+        # First, because a crash after withdrawing an incident's alert would forget when that incident was.
         raising.revise_ports(tick, spans, bereft("port", "events"))
         raising.revise_incidents(tick, incidents, orphans)
         raising.revise_regressions(
@@ -120,6 +121,12 @@ class _Watch:
 
 
 _watches: WeakKeyDictionary[Store, _Watch] = WeakKeyDictionary()
+
+
+def _analysed(tick: Tick) -> datetime | None:
+    """How far incidents have been looked for. That analysis may rest for minutes, and a port's alert waits for it."""
+    reached = tick.store.journal.place("incidents").watermark
+    return tick.store.watermark() if reached == EARLIEST else reached
 
 
 def _ids(stamps: dict[str, Stamp], kind: str) -> int | None:

@@ -68,8 +68,10 @@ def _distances(incident: Incident, layout: Layout, neighbours: Mapping[str, Coun
     if origin is None or origin.port is None or origin.device is None or origin.device not in neighbours:
         return {}
     distances = {origin.device: 0}
-    frontier = {origin.peer_device} if origin.device in layout.hosts else set(neighbours[origin.device])
-    while reached := {name for name in frontier if name in neighbours and name not in distances}:
+    frontier = set(neighbours[origin.device])
+    if origin.device in layout.hosts:
+        frontier &= {origin.peer_device}
+    while reached := frontier - distances.keys():
         distances |= dict.fromkeys(reached, max(distances.values()) + 1)
         frontier = {other for name in reached - layout.hosts for other in neighbours[name]}
     return distances
