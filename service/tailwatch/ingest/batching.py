@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from tailwatch.store.batch import Batch
 from tailwatch.store.rejects import to_store
-from tailwatch_pipelines.formats import cabling, jobs, native
+from tailwatch_pipelines.formats import cabling, jobs, native, registry
 from tailwatch_pipelines.formats.base import Context, Decoded, Reject
 from tailwatch_pipelines.records import TIME
 
@@ -41,7 +41,12 @@ def batch_of(decoded: Decoded, data: bytes, context: Context, *, known_by_conten
     """`known_by_content` is for files and requests. A scrape that reads the same as the last is a new sample."""
     rejects = [to_store(reject, context, decoded.format) for reject in decoded.rejects]
     if decoded.unlisted_rejects:
-        rest = Reject(context.source, None, f"{decoded.unlisted_rejects} more bad rows; the whole input is kept", data)
+        rest = Reject(
+            context.source,
+            None,
+            f"{decoded.unlisted_rejects} more bad rows; the whole input is kept",
+            _safe(data, context),
+        )
         rejects.append(to_store(rest, context, decoded.format, decoded.unlisted_rejects))
     digest = None
     if decoded.stamped and known_by_content:
@@ -53,7 +58,7 @@ def batch_of(decoded: Decoded, data: bytes, context: Context, *, known_by_conten
 def unreadable(error: Exception, data: bytes, context: Context, format: str | None = None) -> Decoded:
     """Input of which nothing could be read, as one reject."""
     reason = str(error).removeprefix(f"{context.source}: ").removeprefix(f"{context.source}, ")
-    return Decoded(format=format or "", rejects=[Reject(context.source, None, reason, data)])
+    return Decoded(format=format or "", rejects=[Reject(context.source, None, reason, _safe(data, context))])
 
 
 def stamp_on_arrival(batch: Batch, context: Context, devices: Sequence[str]) -> None:
@@ -75,3 +80,7 @@ def receipt_of(batch: Batch, decoded: Decoded) -> Receipt:
         warnings=decoded.warnings[:MAX_ERRORS_SHOWN],
         format=decoded.format or None,
     )
+
+
+def _safe(data: bytes, context: Context) -> bytes:
+    return registry.without_secrets(data, context.limits)

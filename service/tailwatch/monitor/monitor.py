@@ -32,12 +32,14 @@ class Stage:
     share: float
     # It also has work to do when nothing has arrived.
     follows_the_clock: bool = False
+    # It reads this analysis's results, so it goes no further in the data than that one has.
+    after: str | None = None
 
 
 ANALYSES = (
     Stage("rollups", rollups.update, share=0.05),
     Stage("incidents", incidents.update, share=0.3),
-    Stage("regressions", regressions.update, share=0.1),
+    Stage("regressions", regressions.update, share=0.1, after="incidents"),
     Stage("audit", audit.update, share=0.03),
     Stage("alerts", alerts.update, share=0.1, follows_the_clock=True),
 )
@@ -80,12 +82,19 @@ class Monitor:
             paused = self._input_has_paused(goal)
             for analysis in self._analyses:
                 rested = time.monotonic() >= self._rests_until.get(analysis.name, 0)
-                if rested or (paused and self._store.journal.place(analysis.name) != goal):
-                    self._run_guarded(analysis, goal)
+                own_goal = self._reachable(analysis, goal)
+                if rested or (paused and self._store.journal.place(analysis.name) != own_goal):
+                    self._run_guarded(analysis, own_goal)
 
     def analysed(self) -> Place:
         """How far the slowest analysis has come."""
         return self._store.journal.slowest([analysis.name for analysis in self._analyses])
+
+    def _reachable(self, analysis: Stage, goal: Place) -> Place:
+        if analysis.after is None or f"analysis {analysis.after}" in self._health.problems():
+            return goal
+        places = map(self._store.journal.place, (analysis.after, analysis.name))
+        return max(places, key=lambda place: place.serial)
 
     def _input_has_paused(self, goal: Place) -> bool:
         """Once it has, a rest leaves time for nothing. The gap between two bursts of a busy stream is no pause."""
