@@ -76,11 +76,13 @@ def test_a_planned_window_begins_by_itself_and_can_be_ended_early(bench, api):
         ({"devices": ["a"], "end": "2020-01-01T00:00:00Z"}, "in the future"),
         ({"devices": ["a"], "end": "2099-01-01T00:00:00Z"}, "at most 366 days"),
         ({"devices": ["a"], "end": "soon"}, "soon"),
+        ({"devices": ["\ud800"], "hours": 1}, "devices.0"),
+        ({"jobs": [""], "hours": 1}, "jobs.0"),
         ({"device": "a", "hours": 1}, "device"),
     ],
 )
 def test_a_mistaken_silence_is_refused_with_the_reason(api, body, complaint):
-    response = api.post("/api/v1/silences", json=body)
+    response = api.post("/api/v1/silences", content=json.dumps(body), headers={"Content-Type": "application/json"})
     assert response.status_code in (400, 422)
     assert complaint in response.json()["detail"]
 

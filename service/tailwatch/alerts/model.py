@@ -2,13 +2,14 @@
 
 from datetime import datetime
 from fnmatch import fnmatchcase
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Kind = Literal["incident", "regression", "port", "audit", "telemetry"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 State = Literal["firing", "resolved"]
+Name = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class Acknowledgement(BaseModel):
@@ -71,9 +72,9 @@ class Matchers(BaseModel):
 
     alert_id: str | None = Field(default=None, max_length=200)
     kinds: list[Kind] = []
-    devices: list[str] = Field(default=[], max_length=5000)
+    devices: list[Name] = Field(default=[], max_length=5000)
     """Everything that the alert blames must be one of these, or a link to one."""
-    jobs: list[str] = Field(default=[], max_length=1000)
+    jobs: list[Name] = Field(default=[], max_length=1000)
     """Every job that suffers must be one of these."""
 
     def covers(self, alert: Alert) -> bool:

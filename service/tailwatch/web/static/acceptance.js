@@ -16,7 +16,7 @@ const verdictBadge = (verdict) => badge(words(verdict), VERDICT_TONES[verdict]);
 function criteriaForm(query, problem) {
   const text = h("textarea", { name: "criteria", rows: 7, spellcheck: "false" }, query.criteria ?? EXAMPLE);
   const fields = [
-    h("label", "Limits, in TOML", text),
+    h("label", query.criteria ? "Limits, in TOML" : "Limits, in TOML (an example, not yet applied)", text),
     h(
       "div.columns",
       field("From", { name: "from", value: query.from, placeholder: "the latest data" }, "ISO 8601 or epoch time"),

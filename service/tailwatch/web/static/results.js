@@ -42,6 +42,19 @@ export const verdictList = resultList(
 /** A part that fails leaves the rest of the view standing. */
 const optional = (answer) => answer.catch(() => null);
 
+// A large fabric's picture takes seconds to make, so a refresh reuses it for this many times as long as it took.
+const PICTURE_REST = 30;
+let lastPicture = {};
+
+async function pictureOf({ id, cause, path: hops, end }, path) {
+  const [key, began] = [JSON.stringify([id, cause, hops, end]), performance.now()];
+  if (key !== lastPicture.key || began > lastPicture.until) {
+    const picture = await get(`${path}/picture`);
+    lastPicture = { key, picture, until: began + PICTURE_REST * (performance.now() - began) };
+  }
+  return lastPicture.picture;
+}
+
 export const oneIncident = {
   title: "Incident",
   refreshes: ({ incident }) => !incident.end,
@@ -51,7 +64,7 @@ export const oneIncident = {
     const during = { from: incident.start, to: incident.end };
     const [picture, runbook, events, alerts] = await Promise.all(
       [
-        get(`${path}/picture`),
+        pictureOf(incident, path),
         get(`runbooks/${incident.cause}`),
         get("events", during),
         get("alerts", { ...during, incident_id: id }),
