@@ -46,5 +46,14 @@ def changed_rows(record: Record, observed: pl.DataFrame, stored: pl.DataFrame) -
     return rows.filter("observed", ~unchanged).drop("observed")
 
 
+def uncovered_placements(observed: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
+    """The observed placements that lie inside no stored stay, which may have been joined up from the like of them."""
+    observed = observed.with_row_index()
+    covered = observed.join(stored.filter(pl.col("run").is_null()), on=["job", "host", "gpu"]).filter(
+        pl.col("start") >= pl.col("start_right"), pl.col("end") <= pl.col("end_right")
+    )
+    return observed.join(covered, on="index", how="anti").drop("index")
+
+
 def _is_used(rows: pl.DataFrame, column: str) -> bool:
     return rows[column].null_count() < rows.height

@@ -11,6 +11,7 @@ from polars.testing import assert_frame_equal
 from tailwatch.store.batch import Batch
 from tailwatch.store.sealing import seal_everything
 from tailwatch.store.store import Store
+from tailwatch_pipelines.fabric.placement import tenancies
 from tests.support.rows import at, collectives, frame, ordered, ports
 from tests.support.service import open_service, store_records
 
@@ -86,6 +87,23 @@ def test_an_exporters_repeated_settings_are_kept_only_when_they_change(service):
         rows = frame("settings", [{"time": at(second), "device": "node1", "key": "driver", "value": version}])
         service.store.append([Batch({"settings": rows}, observed=True)])
     assert service.store.read("settings").sort("time")["value"].to_list() == ["570", "575", "570"]
+
+
+def test_a_jobs_label_on_every_scrape_is_kept_as_one_placement_a_stay(service):
+    def scrape(second, job):
+        rows = [{"job": job, "host": "node1", "gpu": 0, "start": at(second), "end": at(second + 60)}]
+        service.store.append([Batch({"placements": frame("placements", rows)}, observed=True)])
+
+    for second, job in [(0, "a"), (30, "a"), (60, "a"), (90, "b"), (120, "b"), (400, "a")]:
+        scrape(second, job)
+    stays = tenancies(service.store.read("placements"))
+    service.housekeeping.run()
+    assert service.store.row_counts()["placements"] == 6, "the analyses have not seen them yet"
+    service.monitor.catch_up()
+    service.housekeeping.run()
+    scrape(30, "a")
+    assert service.store.row_counts()["placements"] == 3
+    assert_frame_equal(tenancies(service.store.read("placements")), stays)
 
 
 def test_rows_and_offsets_commit_together_or_not_at_all(service):

@@ -47,6 +47,22 @@ def _closed(held: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def joined_up(placements: pl.DataFrame) -> pl.DataFrame:
+    """The same tenancies in fewer rows: a job's overlapping placements on one GPU become one."""
+    stay = ("job", "host", "gpu")
+    # An open placement is closed by a row with the same start, so those must keep their starts.
+    is_joinable = pl.col("gpu").is_not_null() & pl.col("run").is_null() & ~pl.col("end").is_null().any().over(stay)
+    after_a_gap = (pl.col("start") > pl.col("end").cum_max().shift()).fill_null(True)
+    stays = (
+        placements.filter(is_joinable)
+        .sort("start")
+        .with_columns(visit=after_a_gap.cum_sum().over(stay))
+        .group_by(*stay, "visit")
+        .agg(pl.col("start").min(), pl.col("end").max())
+    )
+    return pl.concat([placements.filter(~is_joinable), stays.drop("visit")], how="diagonal")
+
+
 def during(held: pl.DataFrame, span: Span) -> pl.DataFrame:
     return held.filter(pl.col("start") < span.end, pl.col("end") > span.start)
 

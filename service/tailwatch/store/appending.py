@@ -11,7 +11,7 @@ from tailwatch.errors import OverloadedError
 from tailwatch.store.batch import Batch
 from tailwatch.store.rejects import StoredReject, to_store, write_rejects
 from tailwatch.store.state import write_state
-from tailwatch_pipelines.duplicates import SUBJECTS, changed_rows, new_rows
+from tailwatch_pipelines.duplicates import SUBJECTS, changed_rows, new_rows, uncovered_placements
 from tailwatch_pipelines.formats.base import Context, Reject
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records, concat_records
@@ -93,6 +93,8 @@ def _without_unchanged(store: "Store", batches: Sequence[Batch]) -> Records:
     for name in observed.keys() & SUBJECTS.keys():
         known = pl.concat([store.read(name), stated[name]]) if name in stated else store.read(name)
         observed[name] = changed_rows(RECORDS[name], observed[name], known)
+        if name == "placements":
+            observed[name] = uncovered_placements(observed[name], known)
     return concat_records([stated, observed])
 
 

@@ -70,6 +70,16 @@ class Store:
             held = {name: self._descriptions.read(name) for name in RECORDS}
             self._descriptions = FrameHistory({n: rows.rechunk() for n, rows in concat_records([held, added]).items()})
 
+    def replace_descriptions(self, record: RecordName, rows: pl.DataFrame) -> None:
+        """Say the same in other rows. The journal does not hear of it."""
+        with self.database.write_lock:
+            with self.database.writing() as session:
+                session.run(f"DELETE FROM {record}")
+                session.insert(record, rows[self.table_columns[record]])
+            self._descriptions = FrameHistory(
+                {name: self._descriptions.read(name) for name in RECORDS} | {record: rows}
+            )
+
     def read(
         self,
         record: RecordName,
