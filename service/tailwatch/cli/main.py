@@ -1,7 +1,6 @@
 """The `tailwatch` command."""
 
 import importlib
-import pkgutil
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -14,9 +13,20 @@ from tailwatch_pipelines.errors import InputError
 
 BAD_INPUT = 2
 
+# The modules of `cli/commands`, under their headings in `--help`.
+SECTIONS = {
+    "Start here": ("demo", "inspect", "doctor"),
+    "Ask": ("analyze", "compare", "gate", "changepoints", "audit", "inventory", "bottleneck", "accept"),
+    "Run and feed the service": ("serve", "ingest", "ship", "change", "provision", "worker"),
+    "Look after the store": ("sql", "export", "backup", "rejects", "archive"),
+}
+
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for module in pkgutil.iter_modules(commands.__path__):
-    app.add_typer(importlib.import_module(f"{commands.__name__}.{module.name}").app)
+for heading, names in SECTIONS.items():
+    for name in names:
+        for command in importlib.import_module(f"{commands.__name__}.{name}").app.registered_commands:
+            command.rich_help_panel = heading
+            app.registered_commands.append(command)
 
 
 def _print_version(wanted: bool) -> None:
