@@ -1,5 +1,6 @@
 """Runs the service: the API, the transports and the monitor in one process."""
 
+import gc
 import socket
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from tailwatch.archive.bucket import ArchiveError
 from tailwatch.archive.keeper import Keeper
 from tailwatch.clock import Clock, utc_now
 from tailwatch.config import Settings
+from tailwatch.grafana import provision_at_start
 from tailwatch.logs import configure_logging
 from tailwatch.service import Service
 from tailwatch.supervision import Task, repeating
@@ -43,6 +45,8 @@ def serve(
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
         )
+        # The libraries' objects live as long as the process, and walking them would slow every full collection.
+        gc.freeze()
         log.info("serving", url=settings.url, data=str(settings.data))
         _Server(config).run([listener])
 
@@ -53,6 +57,7 @@ def background_tasks(service: Service) -> dict[str, Task]:
         "monitor": repeating(service.monitor.tick, settings.tick_seconds),
         "housekeeping": repeating(service.housekeeping.run, settings.housekeeping_seconds),
         **({"archive": repeating(service.keeper.follow, settings.archive.poll_seconds)} if service.keeper else {}),
+        **({"grafana": provision_at_start} if settings.grafana.url else {}),
         **transport_tasks(settings),
         **alert_tasks(settings),
     }

@@ -20,7 +20,7 @@ from tailwatch_pipelines.history import History
 
 
 class Service:
-    """Does nothing by itself: `tailwatch.tasks` drives it when serving, and commands call it directly."""
+    """Does nothing by itself: `tailwatch.server` drives it when serving, and commands call it directly."""
 
     def __init__(self, settings: Settings, clock: Clock = utc_now) -> None:
         self.settings = settings

@@ -1,5 +1,7 @@
 from datetime import timedelta
 
+from tailwatch.alerts.wording import linked
+from tailwatch.config import Settings
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 from tailwatch_pipelines.regressions.results import Period, Rollback
 
@@ -17,6 +19,14 @@ def test_an_incident_fires_with_its_cost_evidence_runbook_and_a_fixed_link(bench
     start, end = int(incident.start.timestamp() - 600), int(bench.clock().timestamp() + 600)
     assert alert.link == f"http://127.0.0.1:8480/#/incidents/i1?from={start}000&to={end}000"
     assert bench.told() == ["firing"]
+
+
+def test_the_dashboard_link_uses_the_address_that_browsers_reach(bench):
+    [alert] = bench.put("incidents", bench.incident())
+    grafana = {"url": "http://grafana:3000"}
+    assert linked(alert, Settings(grafana=grafana)).dashboard.startswith("http://grafana:3000/d/")
+    settings = Settings(grafana=grafana, alerts={"grafana_url": "https://ops.example/grafana"})
+    assert linked(alert, settings).dashboard.startswith("https://ops.example/grafana/d/")
 
 
 def test_a_revised_cause_keeps_the_alert_and_a_growing_cost_is_no_news(bench):

@@ -44,6 +44,8 @@ class AlertOptions(Options):
     """Receivers that get a message when an alert fires, is revised, is acknowledged and resolves."""
     labels: dict[str, str] = {}
     """Labels added to every alert for Alertmanager's routes, such as the cluster's name."""
+    grafana_url: str | None = None
+    """Grafana's address as people's browsers reach it, for the links in alerts. By default `grafana.url`."""
     ca_file: FilePath | None = None
     """Certificate authorities to trust, for receivers with a private certificate."""
 

@@ -49,7 +49,7 @@ def linked(alert: Alert, settings: Settings) -> Alert:
         view, name = "incidents", alert.incident_id
     elif alert.regression_id:
         view, name = "regressions", alert.regression_id
-    grafana, board = settings.grafana.url, BOARDS.get(alert.kind)
+    grafana, board = settings.alerts.grafana_url or settings.grafana.url, BOARDS.get(alert.kind)
     links = {
         "link": f"{settings.url}/#/{view}/{quote(name, safe='')}?{span}",
         "dashboard": f"{_without_login(grafana)}/d/{uid(board)}?{span}" if grafana and board else None,
