@@ -64,12 +64,10 @@ def write_report(
     incidents: Sequence[Incident] = (),
     regressions: Sequence[Verdict] = (),
     events: Sequence[Event] = (),
-    links: pl.DataFrame | None = None,
     history: History | None = None,
 ) -> None:
-    """`links` alone lets the fabric be drawn. `history`, which holds them, adds each incident's tail and slowed
-    hosts, and the versions that the devices reported."""
-    history = history or FrameHistory({} if links is None else {"links": links})
+    """`history` adds the fabric, each incident's tail and slowed hosts, and the versions that the devices reported."""
+    history = history or FrameHistory({})
     report = _Report(
         tailwatch=version("tailwatch"),
         written=utc_now(),

@@ -49,7 +49,7 @@ def analyze(
         if html:
             from tailwatch.web.report import write_report
 
-            write_report(html, **dict(analysis), links=service.history().read("links"))
+            write_report(html, **dict(analysis), history=service.history())
     if as_json:
         print_json(analysis)
     else:
