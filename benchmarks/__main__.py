@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 USUAL = ("ingest", "kafka", "disk", "queries", "scale", "history")
-LONG = ("crashes", "soak", "api")
+LONG = ("crashes", "soak", "api", "scale_out", "incidents")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=f"{', '.join(USUAL)} by default; also {', '.join(LONG)}; NAME=ARGUMENT")

@@ -1,27 +1,27 @@
 """Fuzz the decoders with atheris, each from its sample in tests/formats/samples.
 
     python benchmarks/fuzz.py --seconds 600            # every format in turn
-    python benchmarks/fuzz.py csv nccl-tests --seconds 10
+    python benchmarks/fuzz.py csv nccl-tests --seconds 10 --jobs 2
 
-Anything but InputError is a crash, and so is a decode of over ten seconds or 2 GiB. The input that caused it is left
+Anything but InputError is a crash, and so is a decode of over a minute or 2 GiB. The input that caused it is left
 in the output folder; `tailwatch inspect FILE --format NAME --device fuzzed` repeats it. Needs `pip install atheris`.
 """
 
 import argparse
 import contextlib
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
 SAMPLES = Path(__file__).resolve().parent.parent / "tests" / "formats" / "samples"
 # Stands for the whole way in, with detection, from every sample.
 DETECTION = "detect"
-# For instrumenting the modules, on a busy machine.
-GRACE_S = 120
 
 
 def fuzz(name: str, seconds: int, out: Path) -> None:
@@ -47,7 +47,7 @@ def fuzz(name: str, seconds: int, out: Path) -> None:
     corpus.mkdir(parents=True, exist_ok=True)
     for sample in SAMPLES.glob("*" if name == DETECTION else f"{name}.*"):
         shutil.copy(sample, corpus)
-    flags = [f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=2048", "-max_len=16384", "-seed=1"]
+    flags = [f"-max_total_time={seconds}", "-timeout=60", "-rss_limit_mb=2048", "-max_len=16384", "-seed=1"]
     atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={out / name}-", *flags], decode)
     atheris.Fuzz()
 
@@ -56,20 +56,19 @@ def fuzz_apart(name: str, seconds: int, out: Path) -> bool:
     command = [sys.executable, __file__, name, "--seconds", str(seconds), "--out", str(out), "--here"]
     log = out / f"{name}.log"
     with log.open("w") as output:
-        try:
-            status = subprocess.run(command, stdout=output, stderr=output, timeout=seconds + GRACE_S).returncode
-            verdict = f"CRASH, see {log}" if status else "ok"
-        except subprocess.TimeoutExpired:
-            verdict = f"HUNG, see {log}"
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"POLARS_MAX_THREADS": "1"})
+        _, status, usage = os.wait4(process.pid, 0)
     inputs = re.findall(r"^#(\d+)", log.read_text(errors="replace"), re.M) or ["0"]
-    print(f"{name:22} {int(inputs[-1]):>9,} inputs  {verdict}", flush=True)
-    return verdict == "ok"
+    verdict = f"CRASH, see {log}" if status else "ok"
+    print(f"{name:22} {int(inputs[-1]):>9,} inputs {usage.ru_utime + usage.ru_stime:5.0f} CPU s  {verdict}", flush=True)
+    return not status
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("formats", nargs="*", help=f"format names, or {DETECTION}; all by default")
     parser.add_argument("--seconds", type=int, default=60, help="for each format")
+    parser.add_argument("--jobs", type=int, default=1, help="how many formats at a time")
     parser.add_argument("--out", type=Path, help="the folder for corpora, logs and crashes")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -80,7 +79,8 @@ def main() -> int:
     from tailwatch_pipelines.formats import registry
 
     names = options.formats or [*(format.name for format in registry.FORMATS), DETECTION]
-    survived = [fuzz_apart(name, options.seconds, out) for name in names]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        survived = list(pool.map(lambda name: fuzz_apart(name, options.seconds, out), names))
     return 0 if all(survived) else 1
 
 

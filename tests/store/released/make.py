@@ -27,7 +27,8 @@ def write_store(folder):
         answers = {"sql": {}, "lists": {path: client.get(path).json()["items"] for path in LISTS}}
         for name, record in RECORDS.items():
             cells = ", ".join(f'"{column}"::TEXT' for column in record.schema)
-            sql = f"SELECT count(*), md5(string_agg(line, '' ORDER BY line)) FROM (SELECT [{cells}]::TEXT line FROM {name})"
+            lines = f"SELECT [{cells}]::TEXT line FROM {name}"
+            sql = f"SELECT count(*), md5(string_agg(line, '' ORDER BY line)) FROM ({lines})"
             answers["sql"][sql] = client.post("/api/v1/sql", json={"sql": sql}).json()["rows"]
     (folder / "answers.json").write_text(json.dumps(answers))
 
