@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from tailwatch.config import Settings
-from tailwatch.monitor.regression_evidence import Evidence
+from tailwatch.monitor.verdicts.evidence import Evidence
 from tailwatch.offline import loaded
 from tailwatch_pipelines.regressions.results import Change, Regression
 from tests.regressions.traffic import (

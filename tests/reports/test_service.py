@@ -208,8 +208,7 @@ def test_the_shares_of_a_real_trace_agree_with_its_breakdown():
 
 
 def test_the_inventory_command_goes_from_port_to_job_and_says_what_a_drain_touches(tmp_path):
-    links = frame("links", fabric()).with_columns(gpu=pl.col("a_port").str.extract(r"mlx5_(\d)").cast(pl.Int64))
-    links.write_parquet(tmp_path / "links.parquet")
+    frame("links", fabric(declared=True)).write_parquet(tmp_path / "links.parquet")
     frame("collectives", RANKS).write_parquet(tmp_path / "collectives.parquet")
     [nic] = json.loads(run("inventory", tmp_path, "--device", "gpu-0-0", "--gpu", 1, "--json").stdout)["items"]
     behind = run("inventory", tmp_path, "--device", nic["switch"], "--port", nic["port"]).stdout

@@ -15,13 +15,13 @@ def floor_to(time: datetime, step: timedelta) -> datetime:
     return time - (time - EARLIEST) % step
 
 
-def pieces(tick: Tick, record: RecordName, spans: Iterable[Span]) -> Iterator[Span]:
+def pieces(tick: Tick, record: RecordName, spans: Iterable[Span], *beside: RecordName) -> Iterator[Span]:
     """Whole minutes in order of time, except that the last ends just after the watermark."""
     stack = [Span(span.start, min(span.end, tick.watermark + INSTANT)) for span in merge_spans(spans)][::-1]
     while stack:
         span = stack.pop()
         middle = floor_to(span.start + (span.end - span.start) / 2, MINUTE)
-        if middle > span.start and tick.store.count(record, span) > ROWS_AT_ONCE:
+        if middle > span.start and sum(tick.store.count(name, span) for name in (record, *beside)) > ROWS_AT_ONCE:
             stack += [Span(middle, span.end), Span(span.start, middle)]
         elif span.start < span.end:
             yield span

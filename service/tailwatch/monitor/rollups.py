@@ -5,12 +5,13 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
+from tailwatch.monitor.pieces import HOUR, MINUTE, ROWS_AT_ONCE, pieces
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
 from tailwatch_pipelines.collectives import RANK_COLUMNS, collective_histograms, timing_histograms, whole_collectives
 from tailwatch_pipelines.fabric import port_rollups
-from tailwatch_pipelines.history import Span, merge_spans
-from tailwatch_pipelines.records import INTEGER, REAL, TEXT, TIME, RecordName
+from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.records import INTEGER, REAL, TEXT, TIME
 
 COLLECTIVE_HISTOGRAMS = "collective_histograms"
 TIMING_HISTOGRAMS = "timing_histograms"
@@ -25,25 +26,23 @@ TIMING_HISTOGRAMS_SCHEMA: dict[str, pl.DataType] = {
 }  # fmt: skip
 PORT_ROLLUPS_SCHEMA = port_rollups.SCHEMA
 
-MINUTE, HOUR = timedelta(minutes=1), timedelta(hours=1)
 # How far apart a collective's ranks may enter it and still be joined.
 RANK_SPREAD = timedelta(seconds=30)
 # How far back a counter's previous sample is looked for.
 SAMPLE_GAP = timedelta(seconds=130)
 # Ports keep their minutes for this long, and then only their hours.
 FOLD_AFTER = timedelta(hours=6)
-ROWS_AT_ONCE = 1_000_000
 
 
 def update(tick: Tick) -> None:
-    for span in _pieces(tick, "collectives", [s.widened(MINUTE) for s in tick.changed.get("collectives", [])]):
+    for span in pieces(tick, "collectives", [s.widened(MINUTE) for s in tick.changed.get("collectives", [])]):
         ranks = tick.history.read("collectives", span.widened(RANK_SPREAD, RANK_SPREAD), columns=RANK_COLUMNS)
         whole = tick.executor.by_key(whole_collectives, ranks.filter(pl.col("run").is_null()), "job")
         _replace(tick.store, COLLECTIVE_HISTOGRAMS, span, collective_histograms(whole))
-    for span in _pieces(tick, "timings", tick.changed.get("timings", [])):
+    for span in pieces(tick, "timings", tick.changed.get("timings", [])):
         timings = tick.history.read("timings", span, columns=["time", "job", "name", "duration_us"])
         _replace(tick.store, TIMING_HISTOGRAMS, span, timing_histograms(timings))
-    for span in _pieces(tick, "ports", [_port_span(tick.store, span) for span in tick.changed.get("ports", [])]):
+    for span in pieces(tick, "ports", [_port_span(tick.store, span) for span in tick.changed.get("ports", [])]):
         ports = tick.history.read("ports", span.widened(SAMPLE_GAP))
         _replace(tick.store, PORT_ROLLUPS, span, tick.executor.by_key(port_rollups.by_minute, ports, "device"))
 
@@ -76,15 +75,6 @@ def _port_span(store: Store, changed: Span) -> Span:
 
 def _next_hour(time: datetime) -> datetime:
     return time if time.minute == 0 else time.replace(minute=0) + HOUR
-
-
-def _pieces(tick: Tick, record: RecordName, spans: list[Span]) -> Iterator[Span]:
-    """Whole minutes up to the watermark, cut so that each piece's rows fit in memory."""
-    last = tick.watermark.replace(second=0, microsecond=0) + MINUTE
-    for span in merge_spans(spans):
-        span = Span(span.start, min(span.end, last))
-        rows_a_minute = tick.store.count(record, span) / max(span.seconds / 60, 1)
-        yield from _cut(span, _minutes_at_once(rows_a_minute))
 
 
 def _minutes_at_once(rows_a_minute: float) -> timedelta:

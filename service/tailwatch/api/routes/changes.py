@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, StringConstraints
 
 from tailwatch.api.dependencies import Page, PagingDep, ServiceDep, SpanDep
-from tailwatch.monitor.regressions import CHANGES
+from tailwatch.monitor.verdicts.stage import CHANGES
 from tailwatch.service import Service
 from tailwatch.store.batch import Batch
 from tailwatch_pipelines.errors import InputError

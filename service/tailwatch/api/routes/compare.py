@@ -6,8 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from tailwatch.api.dependencies import ServiceDep
-from tailwatch.monitor.regression_evidence import Evidence
-from tailwatch.monitor.regression_requests import Choice, compare_stored
+from tailwatch.monitor.verdicts.evidence import Evidence
+from tailwatch.monitor.verdicts.requests import Choice, compare_stored
 from tailwatch.spans import span_between
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import Span

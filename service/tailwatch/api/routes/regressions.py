@@ -6,8 +6,8 @@ from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import PlainTextResponse
 
 from tailwatch.api.dependencies import Page, PagingDep, Problem, ServiceDep, SpanDep
-from tailwatch.monitor.regression_watches import REGRESSIONS
-from tailwatch.monitor.regressions import CHANGES
+from tailwatch.monitor.verdicts.stage import CHANGES
+from tailwatch.monitor.verdicts.watches import REGRESSIONS
 from tailwatch_pipelines.regressions.layout import markdown
 from tailwatch_pipelines.regressions.results import Change, Outcome, Regression
 

@@ -1,11 +1,12 @@
 """The summaries from which verdicts are drawn: written once as samples arrive, and read in bounded pieces."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 
 import polars as pl
 
 from tailwatch.monitor import rollups
+from tailwatch.monitor.pieces import pieces
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
 from tailwatch_pipelines.fabric.placement import tenancies
@@ -33,9 +34,10 @@ def refresh(tick: Tick) -> list[Span]:
     """Summarise the minutes that got samples, or whose jobs a new placement may rename. Gives those minutes."""
     changed = merge_spans([*tick.changed.get("collectives", []), *tick.changed.get("timings", []), *_renamed(tick)])
     # A trickle of sparse samples is cheaper in one piece than minute by minute.
-    for span in merge_spans(changed, gap=HOUR if len(changed) > 60 else timedelta()):
-        for piece in _pieces(tick.store, span):
-            _summarise(tick, piece)
+    for piece in pieces(
+        tick, "collectives", merge_spans(changed, gap=HOUR if len(changed) > 60 else timedelta()), "timings"
+    ):
+        _summarise(tick, piece)
     return changed
 
 
@@ -58,20 +60,10 @@ def _renamed(tick: Tick) -> list[Span]:
     ]
 
 
-def _pieces(store: Store, span: Span) -> Iterator[Span]:
-    minutes = int(span.seconds // 60)
-    if minutes < 2 or store.count("collectives", span) + store.count("timings", span) <= rollups.ROWS_AT_ONCE:
-        yield span
-        return
-    middle = span.start + minutes // 2 * MINUTE
-    yield from _pieces(store, Span(span.start, middle))
-    yield from _pieces(store, Span(middle, span.end))
-
-
 def _summarise(tick: Tick, span: Span) -> None:
-    store, believed = tick.store, Span(span.start, min(span.end, tick.watermark + timedelta(microseconds=1)))
-    collectives = tick.history.read("collectives", believed, columns=samples.COLLECTIVE_COLUMNS)
-    timings = samples.timings_as_ranks(tick.history.read("timings", believed, columns=samples.TIMING_COLUMNS))
+    store = tick.store
+    collectives = tick.history.read("collectives", span, columns=samples.COLLECTIVE_COLUMNS)
+    timings = samples.timings_as_ranks(tick.history.read("timings", span, columns=samples.TIMING_COLUMNS))
     runs = collectives.filter(pl.col("run").is_not_null()).with_columns(samples.algorithm()).select(*RUNS_SCHEMA)
     ranks = pl.concat([collectives.filter(pl.col("run").is_null()), timings])
     slots, cohorts = samples.split_summary(tick.executor.by_key(samples.summarise, ranks, "job"))
@@ -113,8 +105,8 @@ def read_pieces(store: Store, span: Span) -> list[Span]:
     """The whole minutes of `span` that hold data, in pieces that fit in memory."""
     sql = "SELECT time, count(*) AS cohorts FROM {summary} WHERE time > ? AND time < ? GROUP BY time ORDER BY time"
     minutes = _query(store, COHORTS, sql, [span.start - MINUTE, span.end], {"time": TIME, "cohorts": INTEGER})
-    pieces = minutes.group_by(piece=pl.col("cohorts").cum_sum() // COHORT_MINUTES_AT_ONCE, maintain_order=True)
-    bounds = pieces.agg(start=pl.col("time").min(), end=pl.col("time").max() + MINUTE)
+    grouped = minutes.group_by(piece=pl.col("cohorts").cum_sum() // COHORT_MINUTES_AT_ONCE, maintain_order=True)
+    bounds = grouped.agg(start=pl.col("time").min(), end=pl.col("time").max() + MINUTE)
     return [Span(start, end) for _, start, end in bounds.iter_rows()]
 
 

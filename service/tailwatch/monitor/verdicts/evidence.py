@@ -8,7 +8,7 @@ from itertools import islice
 
 import polars as pl
 
-from tailwatch.monitor import regression_summaries as summaries
+from tailwatch.monitor.verdicts import summaries
 from tailwatch.store.store import Store
 from tailwatch_pipelines.fabric.cabling import cabling_at
 from tailwatch_pipelines.fabric.placement import during, tenancies

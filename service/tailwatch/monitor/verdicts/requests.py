@@ -7,8 +7,8 @@ from typing import Literal
 
 import polars as pl
 
-from tailwatch.monitor import regression_summaries as summaries
-from tailwatch.monitor.regression_evidence import Evidence
+from tailwatch.monitor.verdicts import summaries
+from tailwatch.monitor.verdicts.evidence import Evidence
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import ALWAYS, EARLIEST, Span
 from tailwatch_pipelines.regressions import versions

@@ -6,10 +6,10 @@ from functools import partial
 
 import polars as pl
 
-from tailwatch.monitor import regression_summaries as summaries
-from tailwatch.monitor.regression_plans import WATCHES, Watch
-from tailwatch.monitor.regression_watches import REGRESSIONS
 from tailwatch.monitor.tick import Tick
+from tailwatch.monitor.verdicts import summaries
+from tailwatch.monitor.verdicts.plans import WATCHES, Watch
+from tailwatch.monitor.verdicts.watches import REGRESSIONS
 from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
 from tailwatch_pipelines.regressions import shifts
 from tailwatch_pipelines.regressions.changepoints import MIN_ROWS

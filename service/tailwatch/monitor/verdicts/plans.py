@@ -8,8 +8,8 @@ from functools import cached_property
 import polars as pl
 from pydantic import BaseModel
 
-from tailwatch.monitor import regression_summaries as summaries
-from tailwatch.monitor.regression_evidence import Evidence, Runs
+from tailwatch.monitor.verdicts import summaries
+from tailwatch.monitor.verdicts.evidence import Evidence, Runs
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.regressions import windows
 from tailwatch_pipelines.regressions.changes import switch_times

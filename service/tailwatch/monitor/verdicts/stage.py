@@ -2,11 +2,11 @@
 
 from datetime import datetime, timedelta
 
-from tailwatch.monitor import regression_shifts, regression_summaries
-from tailwatch.monitor.regression_evidence import Evidence
-from tailwatch.monitor.regression_plans import NEARBY, WATCHES, Watch, overlap
-from tailwatch.monitor.regression_watches import REGRESSIONS, News, follow
 from tailwatch.monitor.tick import Tick
+from tailwatch.monitor.verdicts import shifts, summaries
+from tailwatch.monitor.verdicts.evidence import Evidence
+from tailwatch.monitor.verdicts.plans import NEARBY, WATCHES, Watch, overlap
+from tailwatch.monitor.verdicts.watches import REGRESSIONS, News, follow
 from tailwatch_pipelines.history import ALWAYS, LATEST, Span
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.regressions.changes import find_changes
@@ -20,10 +20,10 @@ INCIDENTS_REACH = timedelta(hours=1)
 
 
 def update(tick: Tick) -> None:
-    sampled = regression_summaries.refresh(tick)
+    sampled = summaries.refresh(tick)
     if "changes" in tick.changed or "settings" in tick.changed:
         _list_changes(tick)
-    regression_shifts.search(tick, sampled)
+    shifts.search(tick, sampled)
     evidence = Evidence(tick.store, tick.history, tick.settings.regressions)
     news = News(sampled, tick.changed.get("ports", []), tick.watermark if tick.store.watermark() else None)
     faults = _revised_incidents(tick)

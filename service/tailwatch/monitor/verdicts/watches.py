@@ -6,8 +6,8 @@ from datetime import datetime
 
 import polars as pl
 
-from tailwatch.monitor.regression_evidence import Evidence, rate_spans
-from tailwatch.monitor.regression_plans import WATCHES, Plan, Watch, overlap
+from tailwatch.monitor.verdicts.evidence import Evidence, rate_spans
+from tailwatch.monitor.verdicts.plans import WATCHES, Plan, Watch, overlap
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.regressions.changes import stable_id
 from tailwatch_pipelines.regressions.results import Period, Regression, Rollback, Verdict
