@@ -4,8 +4,8 @@ import pytest
 from tests.incidents.clusters import at, during, events_of, gpu, links, port, seconds_of, stack
 
 BUSY = {
-    "tx_bytes": 5e9, "ecn_marked": 5e3, "cnp_rx": 0, "pause_rx_us": 100, "pause_tx_us": 100, "xmit_wait": 1e5, "drops": 0,
-    "retransmits": 0, "crc_errors": 0, "fec_corrected": 1e3, "pfc_watchdog": 0, "link_flaps": 0,
+    "tx_bytes": 5e9, "ecn_marked": 5e3, "cnp_rx": 0, "pause_rx_us": 100, "pause_tx_us": 100, "xmit_wait": 1e5,
+    "drops": 0, "retransmits": 0, "crc_errors": 0, "fec_corrected": 1e3, "pfc_watchdog": 0, "link_flaps": 0,
 }  # fmt: skip
 LEVELS = {"link_up": 1, "speed_gbps": 400, "rx_power_dbm": -1, "queue_bytes": 2e4, "queue_peak_bytes": 5e4}
 # Each kind, the metric that shows it, and its value from 180 s to 300 s. Each is on a switch of its own.

@@ -119,6 +119,13 @@ def test_checkpoints_warm_ups_new_mixes_and_finished_jobs_are_no_incidents():
     assert incidents_of(simulate(jobs=jobs, seconds=700)[1]) == []
 
 
+@pytest.mark.parametrize(("gib", "causes"), [(12, []), (200, ["congestion"])])
+def test_a_new_neighbour_is_an_incident_only_when_it_takes_far_more_than_a_share(gib, causes):
+    heavy = Job("new", range(1, 8, 2), start=200, mix=(Collective("AllReduce", gib * 2**30),))
+    _, records = simulate(jobs=[Job("old", range(0, 8, 2)), heavy], seconds=320)
+    assert [incident.cause for incident in incidents_of(records)] == causes
+
+
 def test_benchmark_rows_and_guessed_times_are_not_production():
     _, records = simulate(fault("straggler"), without=["timings", "ports", "gpus"])
     rows = records["collectives"]

@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 
 import polars as pl
 import pytest
@@ -39,7 +40,7 @@ def one_pass(records, tmp_path_factory):
 def test_any_batches_with_a_restart_give_what_one_pass_does(records, one_pass, tmp_path, order):
     chance = random.Random(4)
     edges = [0, *sorted(chance.uniform(0, 760) for _ in range(7)), 800]
-    batches = [cut(records, start, end) for start, end in zip(edges, edges[1:], strict=False)]
+    batches = [cut(records, start, end) for start, end in pairwise(edges)]
     paperwork = {name: records[name] for name in ("links", "placements")}
     if order == "shuffled":
         chance.shuffle(batches)

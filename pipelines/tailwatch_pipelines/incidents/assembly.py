@@ -196,6 +196,9 @@ def _shares_cause(part: Part, cluster: Cluster, limits: IncidentThresholds) -> b
 
 def _is_worth_reporting(cluster: Cluster, limits: IncidentThresholds) -> bool:
     finding = cluster.finding
+    crowded = any(part.case.diagnosis.crowded and part.finding is finding for part in cluster.parts)
+    if crowded and all(part.rise < limits.least_crowding_rise for part in cluster.parts):
+        return False
     if finding and not _is_vague(finding):
         return any(part.finding and part.rise >= limits.least_rise for part in cluster.parts)
     if any(part.rise == FOREVER for part in cluster.parts):

@@ -47,6 +47,8 @@ class Diagnosis(BaseModel):
     coverage: float = 1.0
     # False where the time went into the hosts, so that no network fault can be the reason.
     network_possible: bool = True
+    # Its only reason is a neighbour that started, or changed its mix.
+    crowded: bool = False
     # For an opening: the GPU-seconds that it loses each second, and how much longer its collectives take.
     loss_rate: float = 0.0
     slowdown: float | None = None

@@ -12,6 +12,7 @@ from tailwatch_pipelines.incidents.checks import network_checks
 from tailwatch_pipelines.incidents.contrast import Contrast
 from tailwatch_pipelines.incidents.episodes import Episode, moment
 from tailwatch_pipelines.incidents.jobs import JobRows
+from tailwatch_pipelines.incidents.neighbours import newcomers
 from tailwatch_pipelines.incidents.pace import COLLECTIVES
 from tailwatch_pipelines.incidents.results import Culprit, Evidence
 from tailwatch_pipelines.incidents.scene import Scene
@@ -56,6 +57,14 @@ def diagnose_slowdown(episode: Episode, scene: Scene) -> Diagnosis:
         evidence += change.evidence
     elif change:
         findings.append(change)
+    shared = possible and all(one.fault.cause == "congestion" and not one.fault.stands_alone for one in picked)
+    arrivals = (
+        newcomers(episode.job, leaves, topology, scene, before, during)
+        if shared and len(findings) == len(picked)
+        else []
+    )
+    if arrivals:
+        evidence.append(Evidence(summary=f"{listed(arrivals)} began new collectives on the same switches at that time"))
     ruled_out, not_checked = network_checks(contrast, topology, job.hosts, {one.fault.cause for one in suspects})
     if not possible:
         ruled_out = [f"the network: transfers account for {max(share or 0, 0):.0%} of the added time"]
@@ -75,6 +84,7 @@ def diagnose_slowdown(episode: Episode, scene: Scene) -> Diagnosis:
         ranks=profile.ranks,
         coverage=profile.coverage,
         network_possible=possible,
+        crowded=bool(arrivals),
     )
 
 

@@ -20,6 +20,10 @@ class IncidentThresholds(Options):
     least_unexplained_seconds: float = Field(45, ge=0)
     """How long a slowdown with no cause must last. An unannounced checkpoint or evaluation is usually shorter."""
 
+    least_crowding_rise: float = Field(0.35, gt=0)
+    """The same for a job that is slowed only because a neighbour started or changed its mix. Up to here that is
+    ordinary sharing; beyond it, it is congestion."""
+
     sustained_seconds: float = Field(15, ge=0)
     """How long a rise must last before it counts. A shorter one is a spike."""
 

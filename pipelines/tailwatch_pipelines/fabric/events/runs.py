@@ -52,7 +52,7 @@ class Runs:
     def feed(self, signs: pl.DataFrame, start: datetime) -> None:
         """The signs before `start`, back to PAST, serve only as the past."""
         past: defaultdict[tuple[Subject, str], dict[datetime, Sign]] = defaultdict(dict)
-        telling = self._telling(signs)
+        telling = self._telling(signs, start)
         for sign in telling:
             past[sign.subject, sign.kind][sign.time] = sign
         for sign in telling:
@@ -68,22 +68,32 @@ class Runs:
             else:
                 self._begin(sign, history, past[sign.subject, APPEARED])
 
-    def _telling(self, signs: pl.DataFrame) -> list[Sign]:
-        """Most subjects only appeared, and have nothing to tell."""
-        falls = {name: float(kind.floor) for name, kind in self._kinds.items() if kind.rule == "fall"}
-        fell = pl.col("usual") - pl.col("worst") >= pl.col("kind").replace_strict(
-            falls, default=None, return_dtype=pl.Float64
+    def _telling(self, signs: pl.DataFrame, start: datetime) -> list[Sign]:
+        """Only the signs of what is open or may begin. On a busy fabric most ports are as they always are."""
+        key, value, limits = [*SUBJECT, "name"], pl.col("value"), self._limits
+        rules = pl.DataFrame(
+            [(name, kind.rule, float(kind.floor)) for name, kind in self._kinds.items()],
+            ["kind", "rule", "floor"],
+            orient="row",
         )
-        telling = pl.when(pl.col("kind").is_in(list(falls))).then(fell).otherwise(pl.col("value") > 0)
-        busy = [subject for subject, events in self._open.items() if events]
-        opened = pl.DataFrame(busy, {name: SIGN_SCHEMA[name] for name in SUBJECT}, orient="row")
-        subjects = pl.concat([signs.filter(telling).select(SUBJECT), opened])
-        rows = signs.join(subjects, on=SUBJECT, how="semi", nulls_equal=True).sort(
-            "time", pl.col("kind") != APPEARED, "kind"
+        signs = signs.with_columns(name=pl.col("kind").str.strip_suffix("/frames"))
+        earlier = signs.select(*SUBJECT, "kind", pl.col("time") + 2 * MINUTE, earlier="value")
+        surged = value >= pl.max_horizontal(
+            limits.over_siblings * pl.col("usual"), limits.over_past * pl.col("earlier"), 0
         )
-        return [
-            Sign(row[0], row[1:5], row[5].partition("/")[0], *row[5:]) for row in rows.select(*SIGN_SCHEMA).iter_rows()
-        ]
+        reach = pl.when(pl.col("rule") == "fall").then(pl.col("usual") - pl.col("worst")).otherwise(value)
+        beginning = (
+            signs.filter(pl.col("time") >= start)
+            .join(rules, on="kind")
+            .filter(reach >= pl.col("floor"))
+            .join(earlier, on=[*SUBJECT, "kind", "time"], how="left", nulls_equal=True)
+            .filter((pl.col("rule") != "surge") | surged)
+        )
+        opened = [(*subject, kind) for subject, events in self._open.items() for kind in events]
+        wanted = pl.concat([beginning.select(key), pl.DataFrame(opened, beginning.select(key).schema, orient="row")])
+        wanted = pl.concat([wanted, wanted.with_columns(name=pl.lit(APPEARED))])
+        rows = signs.join(wanted, on=key, how="semi", nulls_equal=True).sort("time", pl.col("kind") != APPEARED, "kind")
+        return [Sign(row[0], row[1:5], row[-1], *row[5:-1]) for row in rows.select(*SIGN_SCHEMA, "name").iter_rows()]
 
     def _begin(self, sign: Sign, history: dict[datetime, Sign], appearances: dict[datetime, Sign]) -> None:
         kind, usual = self._kinds[sign.measure], sign.usual
