@@ -1,14 +1,12 @@
-"""Incidents on simulated clusters: planted faults, false incidents in a healthy day, and the cost of a turn.
-
-.venv/bin/python -m benchmarks.incidents [faults] [healthy] [turns=GPUS]
-"""
+"""Incidents on simulated clusters: planted faults, false incidents in a healthy day, and the cost of a turn. One part
+alone: `incidents=faults`, `incidents=healthy` or `incidents=turns:GPUS`."""
 
 import resource
 import statistics
-import sys
 import time
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 
 from benchmarks.measure import require, row, table
 from tailwatch.config import Settings
@@ -83,8 +81,9 @@ def turns(gpus="1024"):
             row(f"{simulator.elapsed:.0f} s", len(incidents), f"{cpu_seconds:.2f}", peak_mib)
 
 
-if __name__ == "__main__":
+def run(folder: Path, wanted: str = "faults,healthy,turns") -> None:
+    """Each scenario has a scratch store of its own, so `folder` stays empty."""
     parts = {part.__name__: part for part in (faults, healthy, turns)}
-    for wanted in sys.argv[1:] or parts:
-        name, *argument = wanted.split("=", 1)
+    for name, *argument in (one.split(":") for one in wanted.split(",")):
+        require(name in parts, f"there is no part {name}")
         parts[name](*argument)

@@ -63,6 +63,17 @@ def test_an_event_stays_open_while_its_port_is_silent_and_ends_when_it_is_heard_
     assert (silent.end, clear.id, seconds_of(clear.end)) == (None, silent.id, 600)
 
 
+@pytest.mark.parametrize(("heard_until", "end"), [(190, None), (200, 130)])
+def test_an_event_ends_a_minute_after_its_last_sign(heard_until, end):
+    (event,) = events_of({"ports": port("leaf", "sick", heard_until, crc_errors=during(70, 130, 50))})
+    assert seconds_of(event.end) == end
+
+
+def test_one_burst_of_pauses_is_listed_but_worth_no_alert():
+    (event,) = events_of({"ports": port("leaf", "incast", 200, pause_tx_us=during(70, 80, 6e5))})
+    assert (event.kind, event.value, event.harmful) == ("pause_storm", 0.6, False)
+
+
 def test_errors_that_grow_become_harmful():
     (event,) = events_of({"ports": port("leaf", "sick", 400, crc_errors=during(200, 999, 500, 1))})
     assert (event.harmful, event.value, seconds_of(event.start)) == (True, 500, 0)

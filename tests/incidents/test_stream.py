@@ -1,4 +1,5 @@
 import random
+from datetime import timedelta
 from itertools import pairwise
 
 import polars as pl
@@ -54,6 +55,25 @@ def test_any_batches_with_a_restart_give_what_one_pass_does(records, one_pass, t
     assert unnamed[0] == unnamed[1]
     assert events == one_pass[1]
     assert order == "shuffled" or incidents == one_pass[0]
+
+
+def test_every_series_goes_on_until_it_shows_the_recovery(one_pass):
+    storm, hang = one_pass[0]
+    assert {series.kind for one in storm.evidence for series in one.series} == {"network", "collectives", "gpu"}
+    for incident in (storm, hang):
+        for series in (series for evidence in incident.evidence for series in evidence.series):
+            points = pl.DataFrame({"time": series.times, "value": series.values})
+            gaps = points["time"].diff().dt.total_seconds()
+            assert (gaps.min() > 0, gaps.max() <= 30) == (True, True), series.name
+            before, last_minute, after = (
+                points.filter(pl.col("time").is_between(start, end))["value"].mean()
+                for start, end in [
+                    (at(0), incident.start - timedelta(seconds=15)),
+                    (incident.end - timedelta(seconds=60), incident.end - timedelta(seconds=10)),
+                    (incident.end + timedelta(seconds=10), at(999)),
+                ]
+            )
+            assert abs(after - before) < 0.25 * (last_minute - before), series.name
 
 
 def test_late_counters_and_cabling_revise_an_incident_under_its_id(records, service):

@@ -6,7 +6,7 @@ from tailwatch_pipelines.fabric.topology import Footprint, Port, Topology
 from tailwatch_pipelines.incidents.cases import Finding
 from tailwatch_pipelines.incidents.contrast import Contrast
 from tailwatch_pipelines.incidents.faults import Fault
-from tailwatch_pipelines.incidents.idling import Idleness, correlate, series_of, signal_of
+from tailwatch_pipelines.incidents.idling import Idleness, correlate, series_of, signal_of, trails_of
 from tailwatch_pipelines.incidents.ranks import Group
 from tailwatch_pipelines.incidents.results import Culprit, Evidence, Hop
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
@@ -116,7 +116,7 @@ def network_finding(suspect: Suspect, contrast: Contrast, topology: Topology, id
     fault = suspect.fault
     origin, peer = fault.ports[0], topology.peer(fault.ports[0])
     name = f"{port_name(fault.signal_port)} {fault.signal}"
-    signal = signal_of(fault, contrast)
+    signal = signal_of(contrast.samples, fault.signal_port, fault.signal)
     series = series_of(signal, name, "network", UNITS.get(fault.signal, "1/s"))
     evidence = [Evidence(summary=fault.summary, series=[series] if signal.height else [])]
     evidence += _corroboration(fault, contrast, topology)
@@ -139,6 +139,7 @@ def network_finding(suspect: Suspect, contrast: Contrast, topology: Topology, id
         culprits=culprits,
         path=[Hop(device=near[0], port=near[1], peer_device=far[0], peer_port=far[1]) for near, far in ends],
         evidence=evidence,
+        trails=trails_of(series, source="port", port=fault.signal_port, column=fault.signal),
         correlation=correlate(signal, idle, name, inverted=fault.signal in FALLS_WHEN_BAD) if idle else None,
         reach=sorted({end[0] for port in (*fault.ports, *fault.victims) for end in (port, topology.peer(port)) if end}),
     )

@@ -1,11 +1,14 @@
 """An episode with its diagnosis, as it is kept between turns of the monitor."""
 
 from datetime import datetime, timedelta
+from typing import Literal
 
 from pydantic import BaseModel
 
+from tailwatch_pipelines.fabric.topology import Port, Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.episodes import Episode, moment
+from tailwatch_pipelines.incidents.pace import BUCKET_SECONDS
 from tailwatch_pipelines.incidents.results import Cause, Correlation, Culprit, Evidence, Hop
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
 
@@ -16,6 +19,21 @@ WINDOW_GRID_SECONDS = 10
 LEAST_WINDOW_SECONDS = 30
 STEPS_TO_COMPARE = 6
 DRIFT_SECONDS = 1800
+
+
+class Trail(BaseModel):
+    """How a series of the evidence goes on after the stretch that was examined."""
+
+    series: str
+    # The time of its last point in that stretch.
+    since: datetime
+    source: Literal["slowness", "waiting", "steps", "activity", "port"]
+    bucket_seconds: float = BUCKET_SECONDS
+    # What its values are a share of: the ranks that report, or the GPUs' usual activity.
+    scale: float = 1.0
+    column: str = ""
+    port: Port | None = None
+    workers: list[Worker] = []
 
 
 class Finding(BaseModel):
@@ -32,11 +50,13 @@ class Finding(BaseModel):
     correlation: Correlation | None = None
     # The switches that it disturbs.
     reach: list[str] = []
+    trails: list[Trail] = []
 
 
 class Diagnosis(BaseModel):
     findings: list[Finding] = []
     evidence: list[Evidence] = []
+    trails: list[Trail] = []
     ruled_out: list[str] = []
     not_checked: list[str] = []
     # The job's first-hop switches, and its GPUs (0 if unknown) and reporting ranks.
@@ -68,6 +88,8 @@ class Case(BaseModel):
     # When its silent job was seen to be gone, and how far that has been looked for.
     released: datetime | None = None
     watched_until: datetime | None = None
+    # How far the series of its evidence have been carried on.
+    traced_until: datetime | None = None
 
     @property
     def can_be_reported(self) -> bool:

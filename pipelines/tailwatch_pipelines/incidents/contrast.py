@@ -16,6 +16,7 @@ from tailwatch_pipelines.fabric.rates import (
 )
 from tailwatch_pipelines.fabric.topology import Port
 from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.incidents.queues import priority_of, whole_ports
 from tailwatch_pipelines.records import PORT_KEY, REAL, TEXT
 
 COUNTERS = (
@@ -24,8 +25,6 @@ COUNTERS = (
 )  # fmt: skip
 GAUGES = ("queue_bytes", "queue_peak_bytes", "link_up", "speed_gbps", "rx_power_dbm")
 PORT_COLUMNS = ("time", *PORT_KEY, *COUNTERS, *GAUGES)
-# Several priorities can be paused at once, so their times do not add up.
-CONCURRENT = ("pause_rx_us", "pause_tx_us", "queue_bytes", "queue_peak_bytes")
 
 
 class Shift(NamedTuple):
@@ -142,20 +141,12 @@ def _extreme(name: str, up: pl.Expr, highest: bool) -> pl.Expr:
 
 
 def _whole_ports(queues: pl.DataFrame, counters: list[str], gauges: list[str]) -> pl.DataFrame:
-    """A whole-port row already holds its priorities, so they are added up only where there is none."""
-
-    def merged(name: str) -> pl.Expr:
-        parts = pl.col(name).max() if name in CONCURRENT or name in gauges else pl.col(name).sum()
-        whole = pl.col(name).filter(pl.col("queue").is_null()).first()
-        return pl.coalesce(whole, pl.when(pl.col(name).count() > 0).then(parts)).alias(name)
-
+    """Each port's `queue` is the priority that shows the most trouble."""
     signs = ("pause_tx_us", "pause_rx_us", "pause_tx_frames", "pause_rx_frames", "ecn_marked", "drops", "tx_bytes")
     order = [pl.col(name).fill_null(0) for name in signs if name in counters]
-    return (
-        queues.sort(*order, "queue")
-        .group_by("device", "port")
-        .agg(pl.col("queue").drop_nulls().last(), *map(merged, [*counters, *gauges]), pl.col("saturated").any())
-    )
+    ranked = queues.sort(*order, "queue").with_columns(queue=priority_of(pl.col("queue")))
+    ports = ranked.group_by("device", "port").agg(pl.col("queue").drop_nulls().last(), pl.col("saturated").any())
+    return ports.join(whole_ports(queues, ["device", "port"], counters, gauges), on=["device", "port"])
 
 
 def _with_pauses(ports: pl.DataFrame, links: pl.DataFrame, tick_seconds: float) -> pl.DataFrame:

@@ -49,10 +49,10 @@ def diagnose_slowdown(episode: Episode, scene: Scene) -> Diagnosis:
         findings[-1].share = 1 - sum(finding.share for finding in findings[:-1])
     elif not possible and (moving := moving_straggler(episode.job, profile)):
         findings.append(moving)
-    evidence = [
-        *_pace_evidence(episode, job, profile),
-        *idling.idle_evidence(episode.job, idle, job.before, job.during),
-    ]
+    evidence = _pace_evidence(episode, job, profile)
+    trails = idling.trails_of(evidence[0].series[0], source="slowness") if evidence else []
+    trails += [trail for one in idle for trail in one.trails(episode.job)]
+    evidence += idling.idle_evidence(episode.job, idle, job.before, job.during)
     if change and findings:
         evidence += change.evidence
     elif change:
@@ -77,6 +77,7 @@ def diagnose_slowdown(episode: Episode, scene: Scene) -> Diagnosis:
     return Diagnosis(
         findings=findings,
         evidence=evidence,
+        trails=trails,
         ruled_out=ruled_out,
         not_checked=[*not_checked, *_gaps(job, profile)],
         leaves=sorted(leaves),

@@ -34,7 +34,9 @@ def diagnose_stall(episode: Episode, scene: Scene) -> Diagnosis:
     if not _most(states, "spinning") and not (may_wait and _nics_are_quiet(job, scene, before, during)):
         return Diagnosis()
     finding = _dead_link(job, scene, before, during) or _hang(episode, job, states, during)
-    finding.evidence.insert(0, _symptoms(episode, job, states, before))
+    idle = idling.inactivity(job.gpus, before)
+    finding.evidence.insert(0, _symptoms(episode, states, idle))
+    finding.trails += idle.trails(episode.job) if idle else []
     job.name_ranks(finding.culprits)
     not_checked = [] if states.height else ["no GPU telemetry: only that can show which rank is not waiting"]
     return Diagnosis(findings=[finding], not_checked=not_checked, gpus=job.gpu_count or len(job.workers))
@@ -136,7 +138,7 @@ def _next_collective(collectives: pl.DataFrame, who: ranks.Rank) -> str:
     return f"the collective after {op} {seq:,}" + (f" of communicator {comm}" if comm else "")
 
 
-def _symptoms(episode: Episode, job: JobRows, states: pl.DataFrame, before: Span) -> Evidence:
+def _symptoms(episode: Episode, states: pl.DataFrame, idle: idling.Idleness | None) -> Evidence:
     summary = f"{episode.job} made no progress for over {episode.noticed - episode.start:.0f} s"
     summary += f" after {moment(episode.start):%H:%M:%S} UTC"
     if spinning := states.filter(state="spinning").height:
@@ -145,5 +147,4 @@ def _symptoms(episode: Episode, job: JobRows, states: pl.DataFrame, before: Span
         )
     else:
         summary += "; it still holds its hosts, and their NICs send nothing"
-    idle = idling.inactivity(job.gpus, before)
     return Evidence(summary=summary, series=[idle.series(episode.job)] if idle else [])

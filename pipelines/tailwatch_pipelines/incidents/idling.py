@@ -3,15 +3,19 @@
 A GPU that waits in a collective reads 100% utilisation, so `util` is never used for this.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
 
+from tailwatch_pipelines.fabric.topology import Port
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.incidents.contrast import Contrast, rate_of
-from tailwatch_pipelines.incidents.faults import Fault
+from tailwatch_pipelines.incidents.cases import Trail
+from tailwatch_pipelines.incidents.contrast import rate_of
 from tailwatch_pipelines.incidents.pace import BUCKET_SECONDS, bucket_of
+from tailwatch_pipelines.incidents.queues import whole_ports
 from tailwatch_pipelines.incidents.results import Correlation, Evidence, Series
 
 ACTIVITY = {"sm_active": "SM activity", "tensor_active": "tensor activity"}
@@ -21,6 +25,8 @@ LEAST_POINTS = 5
 LAG_PENALTY = 0.01
 # Two sources disagree when one shows less than this share of the other's idle time.
 AGREEMENT = 0.25
+# After the onset, this many of a job's GPUs stand for all of them.
+GPUS_TO_FOLLOW = 256
 
 
 @dataclass(frozen=True)
@@ -30,9 +36,14 @@ class Idleness:
     name: str
     values: pl.DataFrame
     resolution_seconds: float
+    # The fields of its `Trail`.
+    recipe: Mapping[str, Any]
 
     def series(self, job: str) -> Series:
         return series_of(self.values, f"{job}: {self.name}", "gpu", "share")
+
+    def trails(self, job: str) -> list[Trail]:
+        return trails_of(self.series(job), **self.recipe)
 
     def mean(self, span: Span) -> float | None:
         value = self.values.filter(span.holds())["value"].mean()
@@ -52,18 +63,28 @@ def series_of(values: pl.DataFrame, name: str, kind: str, unit: str) -> Series:
     )
 
 
+def trails_of(series: Series, **recipe: Any) -> list[Trail]:
+    return [Trail(series=series.name, since=time, **recipe) for time in series.times[-1:]]
+
+
 def waiting_share(rows: pl.DataFrame, ranks: int, spacing_seconds: float) -> Idleness:
     seconds = BUCKET_SECONDS * max(round(spacing_seconds / BUCKET_SECONDS), 1)
     share = pl.col("duration_us").sum() / 1e6 / seconds / max(ranks, 1)
     values = rows.group_by(bucket_of(seconds)).agg(value=share).sort("time")
-    return Idleness("time in collectives", values, seconds)
+    return Idleness(
+        "time in collectives", values, seconds, {"source": "waiting", "bucket_seconds": seconds, "scale": max(ranks, 1)}
+    )
 
 
 def breakdown_share(steps: pl.DataFrame, spacing_seconds: float) -> Idleness | None:
     timed = steps.drop_nulls("compute_us").filter(pl.col("duration_us") > 0)
     share = 1 - pl.col("compute_us").sum() / pl.col("duration_us").sum()
     values = timed.group_by(bucket_of()).agg(value=share).sort("time")
-    return Idleness("time in a step without compute", values, spacing_seconds) if timed.height else None
+    return (
+        Idleness("time in a step without compute", values, spacing_seconds, {"source": "steps"})
+        if timed.height
+        else None
+    )
 
 
 def inactivity(gpus: pl.DataFrame, before: Span) -> Idleness | None:
@@ -81,7 +102,10 @@ def inactivity(gpus: pl.DataFrame, before: Span) -> Idleness | None:
         period = rows.select(pl.col("time").diff().over("host", "gpu").dt.total_milliseconds().median()).item()
         seconds = max(round((gaps if repeats else period or 0) / 1e3), BUCKET_SECONDS)
         values = (fresh if repeats else rows).group_by(bucket_of()).agg(value=1 - pl.col(column).mean() / usual)
-        return Idleness(f"{label} lost", values.sort("time"), seconds)
+        named = rows.select("host", "gpu").unique().sort("host", "gpu")
+        workers = named.sample(min(named.height, GPUS_TO_FOLLOW), seed=0).rows()
+        recipe = {"source": "activity", "column": column, "scale": round(usual, 6), "workers": workers}
+        return Idleness(f"{label} lost", values.sort("time"), seconds, recipe)
     return None
 
 
@@ -106,18 +130,16 @@ def idle_evidence(job: str, sources: list[Idleness], before: Span, during: Span)
     return [Evidence(summary=summary, series=[one.series(job) for one in sources])]
 
 
-def signal_of(fault: Fault, contrast: Contrast) -> pl.DataFrame:
-    """The fault's own counter or gauge over time."""
-    device, port = fault.signal_port
-    rows = contrast.samples.filter(device=device, port=port)
-    if fault.signal not in rows.columns:
+def signal_of(samples: pl.DataFrame, port: Port, name: str) -> pl.DataFrame:
+    """One port's counter or gauge over time. `samples` are as `port_samples` gives them."""
+    rows = samples.filter(device=port[0], port=port[1])
+    if name not in rows.columns:
         return rows.clear().select("time", value=pl.lit(0.0))
-    rows = rows.drop_nulls(fault.signal)
-    rows = rows.filter(pl.col("queue").is_null() | pl.col("queue").is_not_null().all())
-    counted = f"{fault.signal}_seconds" in rows.columns
-    value = rate_of(fault.signal) if counted else pl.col(fault.signal).min().cast(pl.Float64)
-    queues = rows.group_by(bucket_of(), "queue").agg(value.alias("value"))
-    return queues.group_by("time").agg(pl.col("value").sum()).sort("time")
+    counted = f"{name}_seconds" in rows.columns
+    value = rate_of(name) if counted else pl.col(name).min().cast(pl.Float64)
+    queues = rows.drop_nulls(name).group_by(bucket_of(), "queue").agg(value)
+    whole = whole_ports(queues, ["time"], *(([name], []) if counted else ([], [name])))
+    return whole.select("time", value=name).sort("time")
 
 
 def correlate(signal: pl.DataFrame, idle: Idleness, name: str, *, inverted: bool = False) -> Correlation | None:

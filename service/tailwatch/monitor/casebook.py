@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import lru_cache, partial
 
-from tailwatch.monitor.pace import Stretch
+from tailwatch.monitor.pace import Stretch, buckets
 from tailwatch.monitor.pieces import MINUTE, floor_to, overlap
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.history import LATEST, Span, merge_spans
 from tailwatch_pipelines.incidents.cases import DRIFT_SECONDS, Case, Diagnosis, examined, windows
+from tailwatch_pipelines.incidents.course import Course, horizon
 from tailwatch_pipelines.incidents.diagnosis import diagnose_slowdown
 from tailwatch_pipelines.incidents.episodes import Episode, moment
 from tailwatch_pipelines.incidents.following import FORGET_SECONDS
@@ -34,7 +36,7 @@ class Casebook:
     def __init__(self, tick: Tick, scene: Scene, moved: list[Span]) -> None:
         """`moved` are the stretches whose cabling, placements or pace changed."""
         self._tick, self._limits = tick, tick.settings.incidents
-        self._scene = scene
+        self._scene, self._pace = scene, lru_cache(8)(partial(buckets, tick))
         self._expired = tick.store.expired_through()
         lead = timedelta(seconds=self._limits.change_lead_seconds)
         samples = [span for record in SAMPLE_RECORDS for span in tick.changed.get(record, [])]
@@ -84,12 +86,12 @@ class Casebook:
         watermark, during = self._tick.watermark, windows(episode, self._limits)[1]
         complete = watermark >= during.end
         if old and not self._is_stale(old, episode, complete):
-            diagnosis, diagnosed = old.diagnosis, old.diagnosed
+            diagnosis, diagnosed, traced = old.diagnosis, old.diagnosed, old.traced_until
         else:
             # A slowdown is urgent. An opening is examined once, when all its rows are there.
             waits = episode.kind == "opening" and not complete
             diagnosis = Diagnosis() if waits else DIAGNOSES[episode.kind](episode, self._scene)
-            diagnosed = self._tick.now
+            diagnosed, traced = self._tick.now, None
         matters = bool(diagnosis.findings) or episode.kind == "slowdown"
         released, watched = self._watch(old, episode) if matters else (None, None)
         if episode.kind == "stall":
@@ -100,6 +102,8 @@ class Casebook:
             ]
             episode = replace(episode, last_seen=min(filter(None, ends)))
         end = self._end(episode, released) if matters else during.end if complete else None
+        if diagnosed > self._expired and (diagnosis.findings or episode.assured_rise >= self._limits.least_rise):
+            diagnosis, traced = self._traced(episode, diagnosis, traced, horizon(episode, end, watermark))
         return Case(
             id=episode.id,
             start=moment(episode.start),
@@ -110,7 +114,18 @@ class Casebook:
             complete=complete,
             released=released,
             watched_until=watched,
+            traced_until=traced,
         )
+
+    def _traced(
+        self, episode: Episode, diagnosis: Diagnosis, traced: datetime | None, until: datetime
+    ) -> tuple[Diagnosis, datetime]:
+        start = moment(episode.start)
+        changed = [span.widened(timedelta(), 2 * MINUTE) for span in self._changed]
+        resume = min([traced or start, *(span.start for span in changed if span.end > start)])
+        if resume >= until and traced == until:
+            return diagnosis, until
+        return Course(episode, self._scene, self._pace).extend(diagnosis, resume, until), until
 
     def _is_stale(self, old: Case, episode: Episode, complete: bool) -> bool:
         if old.diagnosed <= self._expired:

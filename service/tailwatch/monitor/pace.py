@@ -143,7 +143,10 @@ def _checkpoint_at(tick: Tick, time: datetime) -> pl.DataFrame:
     )
 
 
+def buckets(tick: Tick, span: Span) -> pl.DataFrame:
+    return pl.concat(tick.store.summaries.read(name, pace.PACE_SCHEMA, span) for name in PACE.values())
+
+
 def _follow(tick: Tick, span: Span, states: pl.DataFrame) -> pl.DataFrame:
-    buckets = [tick.store.summaries.read(name, pace.PACE_SCHEMA, span) for name in PACE.values()]
     function = partial(follow_jobs, until=min(span.end, tick.watermark).timestamp(), limits=tick.settings.incidents)
-    return tick.executor.by_key(function, pl.concat([*buckets, states], how="diagonal"), "job")
+    return tick.executor.by_key(function, pl.concat([buckets(tick, span), states], how="diagonal"), "job")

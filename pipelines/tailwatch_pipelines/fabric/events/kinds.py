@@ -16,9 +16,9 @@ Rule = Literal["level", "surge", "fall"]
 class Kind:
     rule: Rule
     floor: float
-    # Follows the port's name. It may use {value} and {usual}.
+    # Follows the port's name. It may use {value}, {usual} and {against}.
     wording: str
-    # From this value on it is worth an alert by itself.
+    # From this value over a minute, it is worth an alert by itself.
     harmful_from: float = inf
 
 
@@ -27,7 +27,7 @@ def event_kinds(limits: EventThresholds) -> Mapping[str, Kind]:
     paused, errors, marks = limits.paused_share, limits.errors_per_second, limits.marks_per_second
     frames = limits.pause_frames_per_second
     storm_frames = frames * limits.storm_share / paused
-    against = ", against {usual:,.0f} on its siblings or before"
+    against = ", {against} on its siblings or before"
     return {
         "pause_storm": Kind("level", paused, "paused its peer for {value:.0%} of the time", limits.storm_share),
         "pause_spread": Kind("level", paused, "was paused for {value:.0%} of the time"),

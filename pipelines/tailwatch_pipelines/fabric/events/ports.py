@@ -14,6 +14,7 @@ from tailwatch_pipelines.fabric.rates import (
     counter_increases,
 )
 from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.incidents.queues import priority_of
 from tailwatch_pipelines.records import INTEGER, PORT_KEY, REAL
 
 COUNTERS = (
@@ -146,9 +147,8 @@ def _unevenness(load: pl.Expr, limits: EventThresholds, least_working: float) ->
 
 def _without_echoes(found: pl.DataFrame) -> pl.DataFrame:
     """Where a priority shows a condition, the whole port's row shows the same one again."""
-    priorities = found.filter(
-        pl.col("queue").is_not_null(), pl.col("value") > 0, pl.col("kind").is_in(list(FALLS)).not_()
-    )
+    priorities = found.filter(pl.col("value") > 0, pl.col("kind").is_in(list(FALLS)).not_())
+    priorities = priorities.filter(priority_of(pl.col("queue")) == pl.col("queue"))
     echo = priorities.select("time", "device", "port", "kind", echo=True).unique()
     marked = found.join(echo, on=["time", "device", "port", "kind"], how="left")
     silenced = pl.col("echo").is_not_null() & pl.col("queue").is_null()

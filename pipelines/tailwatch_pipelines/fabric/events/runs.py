@@ -1,6 +1,7 @@
 """From signs to events. An event ends on a clear reading, never because its port went quiet."""
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ import polars as pl
 from tailwatch_pipelines.fabric.events.kinds import Kind, event_kinds
 from tailwatch_pipelines.fabric.events.signs import APPEARED, SIGN_SCHEMA, SUBJECT
 from tailwatch_pipelines.fabric.events.thresholds import EventThresholds
+from tailwatch_pipelines.incidents.queues import PRIORITY, RECEIVED
 from tailwatch_pipelines.incidents.results import Event
 
 MINUTE = timedelta(minutes=1)
 # A surge is judged against this much of its port's past.
 PAST = 10 * MINUTE
+RECEIVED_MARKS = "received {value:,.0f} packets a second that a switch upstream had marked"
 
 Subject = tuple[str, str | None, str | None, int | None]
 
@@ -141,7 +144,11 @@ def _event(sign: Sign, kind: Kind, usual: float | None) -> Event:
     device, port, queue, gpu = sign.subject
     counted = sign.kind in ("link_flap", "pfc_watchdog")
     value = sign.value if counted or kind.rule == "surge" else sign.worst
-    name = " ".join(filter(None, [device, port, queue and f"priority {queue}", gpu is not None and f"GPU {gpu}"]))
+    series = queue and (f"priority {queue}" if re.match(PRIORITY, queue) else f"({queue})")
+    wording = RECEIVED_MARKS if (sign.kind, queue) == ("ecn_surge", RECEIVED) else kind.wording
+    # Levels far under the floor are not kept, so none is quoted.
+    against = f"against {usual:,.0f}" if usual else "against little or none"
+    name = " ".join(filter(None, [device, port, series, gpu is not None and f"GPU {gpu}"]))
     digest = hashlib.sha256(repr((sign.subject, sign.kind)).encode()).hexdigest()[:10]
     return Event(
         id=f"evt-{sign.time:%Y%m%d-%H%M}-{digest}",
@@ -152,8 +159,8 @@ def _event(sign: Sign, kind: Kind, usual: float | None) -> Event:
         port=port,
         queue=queue,
         gpu=gpu,
-        summary=f"{name} {kind.wording.format(value=value, usual=usual or 0)}",
-        harmful=value >= kind.harmful_from,
+        summary=f"{name} {wording.format(value=value, usual=usual or 0, against=against)}",
+        harmful=sign.value >= kind.harmful_from,
         value=round(value, 4),
         usual=usual and round(usual, 4),
         first_minute=sign.time,

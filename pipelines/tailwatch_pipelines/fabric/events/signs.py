@@ -27,6 +27,8 @@ SIGN_SCHEMA = {
 APPEARED = "appeared"
 # A minute with less of it observed cannot show that a condition is over.
 WHOLE_MINUTE_SECONDS = 45
+# Unless the condition has not shown for longer than this, which outlasts the gap between bursts in every minute.
+QUIET = pl.duration(seconds=60)
 # A level is remembered, and an event goes on, down to this share of the floor.
 HOLD_SHARE = 0.5
 MINUTE = pl.duration(minutes=1)
@@ -53,9 +55,13 @@ def timed(samples: pl.DataFrame) -> pl.DataFrame:
 
 
 def heard_minutes(samples: pl.DataFrame) -> pl.DataFrame:
-    """Whether each series' minute was observed `whole`, and whether the one before was."""
+    """Whether each series' minute was observed `whole`, whether the one before was, and `until` when."""
     seconds = (pl.col("time") - pl.col("since")).dt.total_milliseconds() / 1e3
-    minutes = samples.with_columns(seconds=seconds).group_by("series", time="minute").agg(pl.col("seconds").sum())
+    minutes = (
+        samples.with_columns(seconds=seconds)
+        .group_by("series", time="minute")
+        .agg(pl.col("seconds").sum(), until=pl.col("time").max())
+    )
     minutes = minutes.sort("series", "time").with_columns(whole=pl.col("seconds") >= WHOLE_MINUTE_SECONDS)
     adjacent = (pl.col("series").diff() == 0) & (pl.col("time").diff() == MINUTE)
     return minutes.with_columns(after_whole=(adjacent & pl.col("whole").shift()).fill_null(False))
@@ -77,7 +83,7 @@ def level_signs(minutes: pl.DataFrame, readings: pl.LazyFrame, name: str, kind: 
         raised = raised.join(siblings, on=["time", "device", "queue"], nulls_equal=True)
         usual = pl.col("usual")
         raised = raised.filter(value > 1.5 * usual.fill_null(0), pl.col("whole") | pl.col("after_whole"))
-    raised = raised.select("time", "series", *SUBJECT, kind=pl.lit(name), value=value, usual=usual)
+    raised = raised.select("time", "until", "series", *SUBJECT, kind=pl.lit(name), value=value, usual=usual)
     own = readings.filter(pl.col("series").is_in(raised["series"].implode())).select(
         "series", "minute", "time", "since", name
     )
@@ -89,7 +95,11 @@ def level_signs(minutes: pl.DataFrame, readings: pl.LazyFrame, name: str, kind: 
     )
     return raised.join(
         times.collect(), left_on=["series", "time"], right_on=["series", "minute"], how="left"
-    ).with_columns(pl.col("first", "last").fill_null(pl.col("time")), pl.col("worst").fill_null(pl.col("value")))
+    ).with_columns(
+        pl.col("first").fill_null(pl.col("time")),
+        pl.col("last").fill_null(pl.col("until")),
+        pl.col("worst").fill_null(pl.col("value")),
+    )
 
 
 def appearances(heard: pl.DataFrame) -> pl.DataFrame:
@@ -99,19 +109,19 @@ def appearances(heard: pl.DataFrame) -> pl.DataFrame:
 def with_clear_minutes(
     signs: pl.DataFrame, earlier: pl.DataFrame, minutes: pl.DataFrame, kinds: Mapping[str, Kind]
 ) -> pl.DataFrame:
-    """Add a row of value 0 for each whole minute that follows a raised one and is not raised itself.
+    """Add a row of value 0 for each minute that follows a raised one, is not raised itself, and was heard enough.
 
     `earlier` holds the signs of the minute before `minutes` begin. A counter that is absent or stuck clears nothing.
     """
     levels = [name for name, kind in kinds.items() if kind.rule != "fall" and name in minutes.columns]
     raised = pl.concat([earlier, signs]).filter(pl.col("kind").is_in(levels), pl.col("value") > 0)
     key = ["time", *SUBJECT]
-    following = raised.select(pl.col("time") + MINUTE, *SUBJECT, "kind").join(
+    following = raised.select(pl.col("time") + MINUTE, *SUBJECT, "kind", "last").join(
         signs, on=[*key, "kind"], how="anti", nulls_equal=True
     )
     if following.is_empty():
         return signs
-    whole = minutes.filter("whole")
+    quiet = pl.col("after_whole") & (pl.col("seconds") > 0) & (pl.col("until") - pl.col("last") > QUIET)
     measured = pl.any_horizontal((pl.col("kind") == name) & pl.col(name).is_not_null() for name in levels)
-    clear = following.join(whole, on=key, nulls_equal=True).filter(measured)
+    clear = following.join(minutes, on=key, nulls_equal=True).filter(measured, pl.col("whole") | quiet)
     return stacked([signs, clear.select(*key, "kind", value=0.0)])
