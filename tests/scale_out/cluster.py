@@ -2,17 +2,18 @@
 
 import json
 import os
+import secrets
 import sys
-import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from tailwatch.fanout.executor import private_environment
 from tests.support.programs import free_port, running, wait_for
 from tests.support.service import TAILWATCH
 
-RAY = Path(sys.executable).with_name("ray")
-RAY_NODES = 2
+RAY_NODES = Path(__file__).with_name("ray_nodes.py")
+# Ray reads it once in a process's life, so every cluster of a run has the same.
+RAY_TOKEN = secrets.token_hex(32)
 
 
 @contextmanager
@@ -37,17 +38,10 @@ def wait_until_shared(workers, partitions):
 @contextmanager
 def ray_cluster(folder):
     """Two nodes of one CPU each. Gives the environment in which Tailwatch uses it for every frame."""
-    port = free_port()
-    address = f"127.0.0.1:{port}"
-    private = private_environment(folder)
-    node = ["--block", "--num-cpus=1", "--num-gpus=0", "--node-ip-address=127.0.0.1", f"--object-store-memory={2**29}"]
-    node += ["--disable-usage-stats", "--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-    # Its sockets' paths must be short.
-    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as short, ExitStack() as nodes:
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={short}"]
-        for number, role in enumerate([head, *[[f"--address={address}"]] * (RAY_NODES - 1)]):
-            log, env = folder / f"ray{number}.log", os.environ | private | {"PYTHONUNBUFFERED": "1"}
-            process = nodes.enter_context(running([RAY, "start", *role, *node], log, env=env))
-            wait_for(lambda log=log, node=process: "Ray runtime started" in log.read_text() or node.poll() is not None)
-            assert process.poll() is None, log.read_text()
+    address = f"127.0.0.1:{(port := free_port())}"
+    private = private_environment(folder) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": RAY_TOKEN}
+    log = folder / "ray.log"
+    with running([sys.executable, RAY_NODES, port], log, env=os.environ | private) as nodes:
+        wait_for(lambda: "ready" in log.read_text().splitlines() or nodes.poll() is not None, seconds=180)
+        assert nodes.poll() is None, log.read_text()
         yield private | {"TAILWATCH_RAY__ADDRESS": address, "TAILWATCH_RAY__MIN_ROWS": "0"}

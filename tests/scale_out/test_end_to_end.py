@@ -122,7 +122,9 @@ def test_an_s3_outage_pauses_and_resumes_without_loss(tmp_path, kafka, s3):
         with s3.frozen():
             cluster.send(events(100, 200))
             wait_for(lambda: "archive" in cluster.client.get("/readyz").json()["failing"])
-            wait_for(lambda: all("paused" in one.log.read_text() for one in cluster.workers))
+            wait_for(
+                lambda: all("paused" in one.log.read_text().rpartition("reached again")[2] for one in cluster.workers)
+            )
             assert cluster.rows("ports").height == 100
         cluster.send(events(200, 300))
         cluster.wait_until_served()

@@ -1,11 +1,7 @@
 """A real S3 server, SeaweedFS, on loopback. Import `s3` into a conftest to get the fixture."""
 
-import fcntl
 import json
-import os
-import shutil
 import signal
-import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,36 +10,18 @@ import pytest
 
 from tailwatch.archive.bucket import ArchiveError, open_bucket
 from tailwatch.archive.options import ArchiveOptions
-from tests.support.programs import find_program, free_port, running, unavailable, wait_for
+from tests.support.conda import conda_program
+from tests.support.programs import free_port, running, wait_for
 
 PACKAGE = "seaweedfs>=4.18,<5"
 BUCKET, ACCESS_KEY, SECRET_KEY = "telemetry", "test-access-key", "only-for-this-test"
 PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 
 
-def weed_program():
-    """Installed once from conda-forge, unless it is on the PATH."""
-    if path := shutil.which("weed"):
-        return path
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tailwatch"
-    cache.mkdir(parents=True, exist_ok=True)
-    program = cache / "seaweedfs/bin/weed"
-    with (cache / "seaweedfs.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not program.exists():
-            if not shutil.which("micromamba"):
-                unavailable("neither SeaweedFS's weed nor micromamba, which would install it, is on the PATH")
-            command = [find_program("micromamba"), "create", "-yq", "-p", cache / "seaweedfs", "-c", "conda-forge"]
-            installed = subprocess.run([*command, PACKAGE], capture_output=True, text=True, check=False)
-            if installed.returncode:
-                unavailable(f"micromamba could not install SeaweedFS: {installed.stderr[-1000:]}")
-    return program
-
-
 class S3Server:
     def __init__(self, folder):
         self.folder = folder
-        self._program = weed_program()
+        self._program = conda_program("weed", PACKAGE)
         self._ports = {}
         while len(set(self._ports.values())) < len(PORTS):
             self._ports = {name: free_port() for name in PORTS}

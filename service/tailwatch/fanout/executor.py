@@ -119,7 +119,16 @@ def private_environment(home: Path) -> dict[str, str]:
     """With it, Ray listens on loopback only and calls no other address."""
     # Even with usage statistics off, a head asks three clouds' metadata services unless this file names a provider.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # A head may still report that they are off.
+        "RAY_USAGE_STATS_REPORT_URL": "",
+        # A node that finds a TPU asks the metadata service about it.
+        "TPU_VISIBLE_CHIPS": "",
+        # On Linux too, this makes loopback the node's address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
 
 
 def _check_listening(address: str) -> None:
