@@ -5,7 +5,9 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY pipelines pipelines
 COPY dashboards dashboards
 COPY service service
-RUN /opt/tailwatch/bin/pip install --no-cache-dir --constraint constraints.txt .
+# "[scale]" adds S3 and Ray.
+ARG EXTRAS=""
+RUN /opt/tailwatch/bin/pip install --no-cache-dir --constraint constraints.txt ".$EXTRAS"
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --create-home tailwatch && install -d -o tailwatch -g tailwatch /data

@@ -15,3 +15,9 @@ keep() {
 keep "$1/tailwatch/token" "${TAILWATCH_TOKEN:-}"
 keep "$1/tailwatch/read-token" "${TAILWATCH_READ_TOKEN:-}"
 keep "$1/grafana/password" "${GRAFANA_ADMIN_PASSWORD:-}"
+keep "$1/ray/token" ""
+keep "$1/s3/secret-key" ""
+keep "$1/s3/identities.json" "$(
+    printf '{"identities": [{"name": "tailwatch", "actions": ["Read", "Write", "List"],
+    "credentials": [{"accessKey": "tailwatch", "secretKey": "%s"}]}]}' "$(cat "$1/s3/secret-key")"
+)"
