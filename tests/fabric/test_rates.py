@@ -2,9 +2,10 @@ import polars as pl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailwatch_pipelines.fabric.rates import counter_increases
+from tailwatch_pipelines.fabric.rates import counter_increases, devices_lacking_a_past
 from tailwatch_pipelines.records import PORTS
 from tests.incidents.clusters import at
+from tests.support.rows import frame
 
 
 def increases(seconds, longest_gap=None, **counters):
@@ -43,3 +44,14 @@ def test_counters_that_arrive_one_a_row_each_keep_their_own_times():
 
 def test_an_increase_across_too_long_a_gap_is_unknown():
     assert increases([0, 10, 500, 510], 70, drops=[0, 1, 50, 52])["drops"].to_list() == [None, 1, None, 2]
+
+
+def test_a_device_lacks_a_past_if_any_one_counter_has_no_earlier_sample():
+    rows = [
+        {"time": at(second), "device": device, "port": "p", **counters}
+        for second, device, counters in [
+            (0, "steady", {"drops": 1}), (10, "steady", {"drops": 2}), (0, "gone", {"drops": 1}),
+            (0, "mixed", {"drops": 1}), (10, "mixed", {"drops": 2, "tx_bytes": 5}), (10, "new", {"drops": 0}),
+        ]
+    ]  # fmt: skip
+    assert sorted(devices_lacking_a_past(frame("ports", rows), at(10))) == ["mixed", "new"]

@@ -1,6 +1,7 @@
 """Counter increases that survive resets, duplicates, disorder and saturation."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 import polars as pl
 
@@ -68,6 +69,19 @@ def counter_increases(
         resets.append(fell.fill_null(False))
     flags = {"reset": pl.any_horizontal(resets), "saturated": pl.any_horizontal(saturations)}
     return samples.lazy().with_columns(*columns, **flags).drop("series").collect()
+
+
+def devices_lacking_a_past(ports: pl.DataFrame, start: datetime) -> list[str]:
+    """Those with a counter whose first sample among these rows is not before `start`."""
+    names = reported(ports, PORT_COUNTERS)
+    has = pl.sum_horizontal(0, *(pl.col(name).is_not_null() * 2**bit for bit, name in enumerate(names)))
+    series = (
+        ports.lazy()
+        .select(*PORT_KEY, ever=has, before=has * (pl.col("time") < start))
+        .group_by(PORT_KEY)
+        .agg(pl.col("ever", "before").bitwise_or())
+    )
+    return series.filter(pl.col("ever") != pl.col("before")).select("device").unique().collect()["device"].to_list()
 
 
 def _in_series(samples: pl.DataFrame) -> pl.DataFrame:

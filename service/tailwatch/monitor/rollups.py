@@ -10,6 +10,7 @@ from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
 from tailwatch_pipelines.collectives import RANK_COLUMNS, collective_histograms, timing_histograms, whole_collectives
 from tailwatch_pipelines.fabric import port_rollups
+from tailwatch_pipelines.fabric.rates import devices_lacking_a_past
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import INTEGER, REAL, TEXT, TIME
 
@@ -28,8 +29,8 @@ PORT_ROLLUPS_SCHEMA = port_rollups.SCHEMA
 
 # How far apart a collective's ranks may enter it and still be joined.
 RANK_SPREAD = timedelta(seconds=30)
-# How far back a counter's previous sample is looked for.
-SAMPLE_GAP = timedelta(seconds=130)
+# How far back a counter's previous sample is looked for: at most, and at first.
+SAMPLE_GAP, USUAL_GAP = timedelta(seconds=130), timedelta(seconds=15)
 # Ports keep their minutes for this long, and then only their hours.
 FOLD_AFTER = timedelta(hours=6)
 
@@ -43,7 +44,7 @@ def update(tick: Tick) -> None:
         timings = tick.history.read("timings", span, columns=["time", "job", "name", "duration_us"])
         _replace(tick.store, TIMING_HISTOGRAMS, span, timing_histograms(timings))
     for span in pieces(tick, "ports", [_port_span(tick.store, span) for span in tick.changed.get("ports", [])]):
-        ports = tick.history.read("ports", span.widened(SAMPLE_GAP))
+        ports = _with_previous_samples(tick, span)
         _replace(tick.store, PORT_ROLLUPS, span, tick.executor.by_key(port_rollups.by_minute, ports, "device"))
 
 
@@ -62,6 +63,15 @@ def fold_port_rollups(store: Store) -> None:
             minutes = store.summaries.read(PORT_ROLLUPS, PORT_ROLLUPS_SCHEMA, span)
             folded = port_rollups.by_hour(pl.concat([folded, minutes]))
         store.summaries.replace(PORT_ROLLUPS, hour, folded)
+
+
+def _with_previous_samples(tick: Tick, span: Span) -> pl.DataFrame:
+    """Looking far back for every port would cost more than the span itself."""
+    ports = tick.history.read("ports", span.widened(USUAL_GAP))
+    if devices := devices_lacking_a_past(ports, span.start):
+        earlier = Span(span.start - SAMPLE_GAP, span.start - USUAL_GAP)
+        return pl.concat([tick.history.read("ports", earlier, where={"device": devices}), ports])
+    return ports
 
 
 def _port_span(store: Store, changed: Span) -> Span:

@@ -34,9 +34,8 @@ def refresh(tick: Tick) -> list[Span]:
     """Summarise the minutes that got samples, or whose jobs a new placement may rename. Gives those minutes."""
     changed = merge_spans([*tick.changed.get("collectives", []), *tick.changed.get("timings", []), *_renamed(tick)])
     # A trickle of sparse samples is cheaper in one piece than minute by minute.
-    for piece in pieces(
-        tick, "collectives", merge_spans(changed, gap=HOUR if len(changed) > 60 else timedelta()), "timings"
-    ):
+    spans = merge_spans(changed, gap=HOUR if len(changed) > 60 else timedelta())
+    for piece in pieces(tick, "collectives", spans, "timings"):
         _summarise(tick, piece)
     return changed
 
