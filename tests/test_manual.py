@@ -39,7 +39,8 @@ def test_every_command_has_an_example_in_its_help():
 def test_every_command_in_the_manual_parses():
     commands, checked = dict(generate.commands()), 0
     for page in PAGES:
-        lines = "\n".join(blocks(page, "sh", "console")).replace("\\\n", " ").splitlines()
+        script = "\n".join(blocks(page, "sh", "console")).replace("\\\n", " ")
+        lines = re.split(r"\n|\$\(|\) &&", script)
         for line in lines + re.findall(r"Examples?: `(.*?)`", page.read_text()):
             if call := re.search(r"(?:^|[ /])tailwatch ([a-z].*?)(?: [|>&#].*)?$", line):
                 name, *arguments = shlex.split(call[1])
@@ -53,7 +54,7 @@ def test_every_command_in_the_manual_parses():
 def test_every_configuration_in_the_manual_is_valid(tmp_path):
     examples = [text for page in PAGES for text in blocks(page, "toml") if page.name != "reports.md"]
     assert len(examples) > 3
-    (tmp_path / "file").write_text("x")
+    (tmp_path / "file").write_text("https://hooks.example/secret")
     for text in examples:
         Settings(**tomllib.loads(re.sub(r'((?:_file|tls_\w+) = )".*?"', rf'\1"{tmp_path / "file"}"', text)))
 

@@ -91,7 +91,7 @@ def _news(
     alerts: Mapping[str, Alert], told: Mapping[str, Notice], now: datetime, options: AlertOptions
 ) -> Iterator[tuple[Alert, Occasion]]:
     open_notices = {id: notice for id, notice in told.items() if notice.event != "resolved"}
-    for id, last in open_notices.items():
+    for id, last in sorted(open_notices.items()):
         alert = alerts.get(id) or last.alert.resolved(now, "Withdrawn.")
         if event := _follow_up(alert, last, now, options):
             yield alert, event
