@@ -40,8 +40,8 @@ def test_every_command_in_the_manual_parses():
     commands, checked = dict(generate.commands()), 0
     for page in PAGES:
         script = "\n".join(blocks(page, "sh", "console")).replace("\\\n", " ")
-        lines = re.split(r"\n|\$\(|\) &&", script)
-        for line in lines + re.findall(r"Examples?: `(.*?)`", page.read_text()):
+        examples = re.findall(r"Examples?: `(.*?)`", page.read_text())
+        for line in re.split(r"\n|\$\(|\) &&", "\n".join([script, *examples])):
             if call := re.search(r"(?:^|[ /])tailwatch ([a-z].*?)(?: [|>&#].*)?$", line):
                 name, *arguments = shlex.split(call[1])
                 parser = commands[name].make_context(name, [], resilient_parsing=True)
