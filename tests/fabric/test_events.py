@@ -1,7 +1,20 @@
 import polars as pl
 import pytest
 
-from tests.incidents.clusters import at, during, events_of, gpu, links, port, seconds_of, stack
+from tailwatch.demo.simulator import Fabric
+from tests.incidents.clusters import (
+    at,
+    during,
+    events_in,
+    events_of,
+    feed,
+    gpu,
+    links,
+    port,
+    seconds_of,
+    simulate,
+    stack,
+)
 
 BUSY = {
     "tx_bytes": 5e9, "ecn_marked": 5e3, "cnp_rx": 0, "pause_rx_us": 100, "pause_tx_us": 100, "xmit_wait": 1e5,
@@ -72,6 +85,21 @@ def test_an_event_ends_a_minute_after_its_last_sign(heard_until, end):
 def test_one_burst_of_pauses_is_listed_but_worth_no_alert():
     (event,) = events_of({"ports": port("leaf", "incast", 200, pause_tx_us=during(70, 80, 6e5))})
     assert (event.kind, event.value, event.harmful) == ("pause_storm", 0.6, False)
+
+
+@pytest.mark.parametrize("seconds", [245, 300])
+def test_queues_that_fill_and_drain_by_chance_are_no_events(seconds):
+    _, records = simulate(fabric=Fabric.of_size(128), seconds=seconds, without=["collectives", "timings", "gpus"])
+    assert events_of(records) == []
+
+
+def test_ports_polled_once_a_minute_give_the_same_events_minute_by_minute(service):
+    slow = port("leaf", "slow", 600, every=60, ecn_marked=during(240, 360, 3e5, 2e3))
+    ports = stack(slow.with_columns(pl.col("time") + pl.duration(seconds=20)), port("other", "fast", 620, drops=0))
+    for _, minute in ports.sort("time").group_by(pl.col("time").dt.truncate("1m"), maintain_order=True):
+        feed(service, {"ports": minute})
+    (event,) = events_in(service)
+    assert ([event], seconds_of(event.start), seconds_of(event.end)) == (events_of({"ports": ports}), 260, 380)
 
 
 def test_errors_that_grow_become_harmful():

@@ -1,7 +1,8 @@
 """What each port did before a slowdown and during it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -41,25 +42,41 @@ class Shift(NamedTuple):
         return self.before is not None and self.during is not None and self.during > max(floor, ratio * self.before)
 
 
-@dataclass(frozen=True)
+class Columns(dict[str, list[Any]]):
+    """A frame's columns as lists, each made when first asked for. A search looks at many ports and few columns."""
+
+    def __init__(self, frame: pl.DataFrame) -> None:
+        self._frame = frame
+
+    def __missing__(self, name: str) -> list[Any]:
+        known = name in self._frame.columns
+        return self.setdefault(name, self._frame[name].to_list() if known else [None] * self._frame.height)
+
+
+@dataclass(frozen=True, slots=True)
 class PortShift:
     """Counters are rates a second. `paused` and `pausing` are shares of the time, from either end's counters."""
 
     port: Port
-    values: Mapping[str, Any]
+    columns: Columns = field(compare=False, repr=False)
+    # None for a port that reports nothing.
+    row: int | None
 
     def __getitem__(self, name: str) -> Shift:
-        return Shift(self.values.get(f"{name}_before"), self.values.get(name))
+        return Shift(self.value(f"{name}_before"), self.value(name))
+
+    def value(self, column: str) -> Any:
+        return None if self.row is None else self.columns[column][self.row]
 
     @property
     def queue(self) -> str | None:
-        queue: str | None = self.values.get("queue")
+        queue: str | None = self.value("queue")
         return queue
 
     @property
     def line_bytes(self) -> float:
         """Bytes a second at full speed. Where no speed is known, the port is taken to be half full at its busiest."""
-        speed: float | None = self["speed_gbps"].before or self.values.get("cabled_gbps")
+        speed: float | None = self["speed_gbps"].before or self.value("cabled_gbps")
         return speed * 1e9 / 8 if speed else 2 * max(self["tx_bytes"].before or 1, self["tx_bytes"].during or 1)
 
     @property
@@ -71,7 +88,8 @@ def port_samples(ports: pl.DataFrame) -> pl.DataFrame:
     """Each sample's counter increases beside its gauges. A reset's increase is only a bound, so it is left out."""
     samples = counter_increases(ports, COUNTERS, keep=GAUGES, longest_gap=LONGEST_GAP_SECONDS)
     counters = [name for name in COUNTERS if name in samples.columns]
-    return samples.with_columns(pl.when(~pl.col("reset")).then(name) for name in counters)
+    columns = [*counters, *(f"{name}_seconds" for name in counters)]
+    return samples.with_columns(pl.when(~pl.col("reset")).then(pl.col(columns))) if samples["reset"].any() else samples
 
 
 class Contrast:
@@ -91,42 +109,44 @@ class Contrast:
             )
             .sort("device", "port")
         )
+        self._columns = Columns(self.frame)
         self._devices: dict[str, dict[str, PortShift]] = {}
 
     def on(self, device: str) -> list[PortShift]:
         return list(self._ports_of(device).values())
 
     def at(self, port: Port) -> PortShift:
-        return self._ports_of(port[0]).get(port[1]) or PortShift(port, {})
+        return self._ports_of(port[0]).get(port[1]) or PortShift(port, self._columns, None)
 
     def where(self, condition: pl.Expr) -> Iterator[PortShift]:
-        for row in self.frame.filter(condition).iter_rows(named=True):
-            yield PortShift((row["device"], row["port"]), row)
+        for row in self.frame.select(pl.arg_where(condition)).to_series():
+            yield self._shift(row)
 
     def _ports_of(self, device: str) -> dict[str, PortShift]:
         if device not in self._devices:
-            names = self.frame["device"]
-            first, end = names.search_sorted(device, "left"), names.search_sorted(device, "right")
-            rows = self.frame.slice(first, end - first).iter_rows(named=True)
-            self._devices[device] = {row["port"]: PortShift((device, row["port"]), row) for row in rows}
+            names = self._columns["device"]
+            shifts = map(self._shift, range(bisect_left(names, device), bisect_right(names, device)))
+            self._devices[device] = {shift.port[1]: shift for shift in shifts}
         return self._devices[device]
+
+    def _shift(self, row: int) -> PortShift:
+        return PortShift((self._columns["device"][row], self._columns["port"][row]), self._columns, row)
 
 
 def rate_of(name: str) -> pl.Expr:
-    seconds = pl.col(f"{name}_seconds").filter(pl.col(name).is_not_null()).sum()
-    return pl.when(seconds > 0).then(pl.col(name).sum() / seconds).alias(name)
+    """Null where no time was observed."""
+    return (pl.col(name).sum() / pl.col(f"{name}_seconds").sum()).fill_nan(None).alias(name)
 
 
 def _by_port(samples: pl.DataFrame, *, healthy: bool) -> pl.DataFrame:
     """The healthy side takes a gauge's best reading and the other its worst, so an onset that is off does no harm."""
     counters, gauges = reported(samples, COUNTERS), reported(samples, GAUGES)
-    up = pl.col("link_up").fill_null(1) > 0 if "link_up" in gauges else pl.lit(True)
-    levels = [
-        pl.col(name).mean() if name.startswith("queue") else _extreme(name, up, healthy).cast(REAL) for name in gauges
-    ]
-    queues = samples.group_by(PORT_KEY).agg(
-        *map(rate_of, counters), *levels, saturated=pl.col("saturated").any() if counters else pl.lit(False)
-    )
+    extremes = [name for name in gauges if not name.startswith("queue")]
+    levels = [pl.col(name).mean() for name in gauges if name not in extremes]
+    levels += [pl.col(name).max() if healthy else pl.col(name).min() for name in extremes]
+    readings = samples.lazy().with_columns(_while_up(name, "link_up" in gauges) for name in extremes)
+    saturated = pl.col("saturated").any() if counters else pl.lit(False)
+    queues = readings.group_by(PORT_KEY).agg(*map(rate_of, counters), *levels, saturated=saturated).collect()
     ports = _whole_ports(queues, counters, gauges) if queues["queue"].count() else queues
     absent = [pl.lit(None, REAL).alias(name) for name in (*COUNTERS, *GAUGES) if name not in ports.columns]
     return ports.with_columns(absent).with_columns(
@@ -134,10 +154,10 @@ def _by_port(samples: pl.DataFrame, *, healthy: bool) -> pl.DataFrame:
     )
 
 
-def _extreme(name: str, up: pl.Expr, highest: bool) -> pl.Expr:
-    values = pl.when(up).then(name) if name != "link_up" else pl.col(name)
-    values = values.filter(values > 0) if name == "speed_gbps" else values
-    return (values.max() if highest else values.min()).alias(name)
+def _while_up(name: str, state_known: bool) -> pl.Expr:
+    """A dead link's speed and light say nothing."""
+    up = pl.col("link_up").fill_null(1) > 0 if state_known and name != "link_up" else pl.lit(True)
+    return pl.when(up & (pl.col(name) > 0) if name == "speed_gbps" else up).then(pl.col(name).cast(REAL)).alias(name)
 
 
 def _whole_ports(queues: pl.DataFrame, counters: list[str], gauges: list[str]) -> pl.DataFrame:

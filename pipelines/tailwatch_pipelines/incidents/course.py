@@ -18,7 +18,7 @@ from tailwatch_pipelines.records import PORT_KEY
 
 # Every revision stores the series again, so they have to stop somewhere.
 LONGEST_COURSE = timedelta(minutes=30)
-AFTERMATH = timedelta(minutes=1)
+AFTERMATH = timedelta(seconds=90)
 
 
 def horizon(episode: Episode, end: datetime | None, watermark: datetime) -> datetime:

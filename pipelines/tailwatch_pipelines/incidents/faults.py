@@ -147,7 +147,7 @@ class _Search:
             sources += [(self._contrast.at(peer), "pause_rx_us"), (self._contrast.at(peer), "xmit_wait")]
         sources += [(shift, "pause_tx_frames"), *([(self._contrast.at(peer), "pause_rx_frames")] if peer else [])]
         witness, signal = next(pair for pair in sources if pair[0][pair[1]].during is not None)
-        if shift.values["pause_timed"]:
+        if shift.value("pause_timed"):
             amount = f"for {shift['pausing'].during:.0%} of the time, against {shift['pausing'].before:.1%} before"
         else:
             amount = f"with {witness[signal].during:,.0f} frames a second, against {witness[signal].before or 0:,.0f}"

@@ -114,7 +114,7 @@ def _shared_nics(own: list[PortShift], equals: list[PortShift], contrast: Contra
                 if (
                     sent is not None
                     and sent < UNUSED * usual
-                    and (other in equals or (alike and not nic.values["peer_device"]))
+                    and (other in equals or (alike and not nic.value("peer_device")))
                 ):
                     what = f"carries {gbps(nic['tx_bytes'].during)} and {other.port[1]} beside it {gbps(sent)}"
                     fault = _fault(

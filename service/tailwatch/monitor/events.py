@@ -17,12 +17,14 @@ from tailwatch_pipelines.fabric.events.signs import SIGN_SCHEMA
 from tailwatch_pipelines.history import Span, merge_spans
 from tailwatch_pipelines.incidents.results import Event
 from tailwatch_pipelines.incidents.scene import Scene
-from tailwatch_pipelines.records import RecordName
+from tailwatch_pipelines.records import PORT_KEY, RecordName
 
 EVENTS = "events"
 SIGNS: dict[RecordName, str] = {"ports": "port_signs", "gpus": "gpu_signs"}
 # A minute's signs rest on the minute before it and on the sample before that.
 LOOKBACK = 2 * MINUTE + timedelta(seconds=10)
+# Nearly always that sample is this recent.
+USUAL_LOOKBACK = MINUTE + timedelta(seconds=15)
 # New cabling is applied to at most this many stored samples, the newest. Older events stay as they were judged.
 RECABLED_ROWS = 20_000_000
 LONGEST_STEP = 6 * HOUR
@@ -61,10 +63,10 @@ def _by_cabling(span: Span, scene: Scene) -> list[Span]:
 
 
 def _signs(tick: Tick, scene: Scene, record: RecordName, span: Span, earlier: pl.DataFrame) -> pl.DataFrame:
-    limits, wider = tick.settings.incidents, [span.widened(LOOKBACK)]
+    limits = tick.settings.incidents
     if record == "gpus":
         function = partial(gpu_signs, span=span, earlier=earlier, limits=limits.events)
-        return tick.executor.by_key(function, scene.read(record, wider, GPU_COLUMNS), "host")
+        return tick.executor.by_key(function, scene.read(record, [span.widened(LOOKBACK)], GPU_COLUMNS), "host")
     roles = port_roles(scene.topology(span.start), tick.history.names().filter(record="ports"))
     function = partial(
         port_signs,
@@ -74,7 +76,18 @@ def _signs(tick: Tick, scene: Scene, record: RecordName, span: Span, earlier: pl
         limits=limits.events,
         tick_seconds=limits.xmit_wait_tick_seconds,
     )
-    return tick.executor.by_key(function, scene.read(record, wider, PORT_COLUMNS), "device")
+    return tick.executor.by_key(function, _port_rows(scene, span), "device")
+
+
+def _port_rows(scene: Scene, span: Span) -> pl.DataFrame:
+    """Only a device with a port that is polled less often is read further back."""
+    near = span.widened(USUAL_LOOKBACK)
+    rows = scene.read("ports", [near], PORT_COLUMNS)
+    firsts = rows.group_by(PORT_KEY).agg(pl.col("time").min())
+    if devices := firsts.filter(pl.col("time") >= span.start - MINUTE)["device"].unique().to_list():
+        earlier = scene.read("ports", [Span(span.start - LOOKBACK, near.start)], PORT_COLUMNS, {"device": devices})
+        return pl.concat([earlier, rows])
+    return rows
 
 
 def _replay(tick: Tick, todo: list[Span], events: dict[str, Event | None]) -> list[Span]:

@@ -36,7 +36,7 @@ def port_signs(
     limits: EventThresholds,
     tick_seconds: float,
 ) -> pl.DataFrame:
-    """The signs in `span`. `ports` should begin two minutes before it. `roles` are as `port_roles` gives them."""
+    """The signs in `span`. `ports` should hold the minute before it and one sample more. `roles` are as `port_roles` gives them."""
     samples = counter_increases(ports, COUNTERS, keep=(*QUEUES, *FALLS.values()), longest_gap=LONGEST_GAP_SECONDS)
     if samples.is_empty():
         return signs.no_signs()
@@ -46,10 +46,12 @@ def port_signs(
     kinds, values = event_kinds(limits), _values(samples.columns, tick_seconds)
     recent = samples.filter(span.holds())
     minutes = _by_minute(recent).join(heard, on=["series", "time"]).with_columns(**values)
-    minutes = _across_ports(_significant(minutes, limits), limits)
+    minutes = _across_ports(minutes, limits)
     names = [name for name, kind in kinds.items() if kind.rule != "fall" and name in minutes.columns]
     readings = recent.lazy().with_columns(**dict.fromkeys(names, pl.lit(None, REAL)) | values)
-    levels = signs.stacked([signs.level_signs(minutes, readings, name, kinds[name]) for name in names])
+    levels = signs.stacked(
+        [signs.level_signs(minutes, readings, name, kinds[name], _matters(name, minutes, limits)) for name in names]
+    )
     levels = signs.with_clear_minutes(levels, earlier, minutes, kinds)
     found = signs.stacked([levels, signs.appearances(heard), *fall_signs(samples, subjects, kinds)])
     return _without_echoes(found.filter(span.holds()))
@@ -91,7 +93,7 @@ def _values(columns: list[str], tick_seconds: float) -> dict[str, pl.Expr]:
         "pfc_watchdog": [pl.col("pfc_watchdog")] if "pfc_watchdog" in columns else [],
         "link_flap": [pl.col("link_flaps")] if "link_flaps" in columns else [],
         "queue_buildup": depths,
-        "microburst": [peak * (peak > BURST_RATIO * depths[0]).cast(REAL) for peak in depths[1:]],
+        "microburst": depths[1:],
         "ecn_surge": rates("ecn_marked"),
         "cnp_surge": rates("cnp_rx"),
         "drops": rates("drops"),
@@ -103,13 +105,14 @@ def _values(columns: list[str], tick_seconds: float) -> dict[str, pl.Expr]:
     return {name: pl.coalesce(choices) for name, choices in sources.items() if choices}
 
 
-def _significant(minutes: pl.DataFrame, limits: EventThresholds) -> pl.DataFrame:
-    """Marks on a small share of the packets are congestion control at its ordinary work."""
-    if "sent" not in minutes.columns:
-        return minutes
-    least = (limits.marked_share * pl.col("sent") / PACKET_BYTES).fill_null(0)
-    names = [name for name in ("ecn_surge", "cnp_surge") if name in minutes.columns]
-    return minutes.with_columns(pl.col(name) * (pl.col(name) >= least).cast(REAL) for name in names)
+def _matters(name: str, minutes: pl.DataFrame, limits: EventThresholds) -> pl.Expr:
+    """Marks on a small share of the packets are congestion control at its ordinary work, and the peak of a standing
+    queue is no burst."""
+    if name in ("ecn_surge", "cnp_surge") and "sent" in minutes.columns:
+        return pl.col(name) >= (limits.marked_share * pl.col("sent") / PACKET_BYTES).fill_null(0)
+    if name == "microburst":
+        return pl.col(name) > BURST_RATIO * pl.col("queue_bytes")
+    return pl.lit(True)
 
 
 def _across_ports(minutes: pl.DataFrame, limits: EventThresholds) -> pl.DataFrame:
@@ -121,7 +124,9 @@ def _across_ports(minutes: pl.DataFrame, limits: EventThresholds) -> pl.DataFram
         for name in ("pause_spread", "pause_spread/frames", "ecn_surge", "queue_buildup")
         if name in minutes.columns
     ]
-    pressed = pl.any_horizontal(False, *(pl.col(name) >= kinds[name].floor / 2 for name in pressures))
+    pressed = pl.any_horizontal(
+        False, *((pl.col(name) >= kinds[name].floor / 2) & _matters(name, minutes, limits) for name in pressures)
+    )
     origin = pl.col("is_nic") | ~pressed.any().over("time", "device") if pressures else pl.lit(True)
     storms = [name for name in ("pause_storm", "pause_storm/frames") if name in minutes.columns]
     minutes = minutes.with_columns(pl.col(name) * origin.cast(REAL) for name in storms)

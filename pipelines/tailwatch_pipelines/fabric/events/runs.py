@@ -18,6 +18,8 @@ from tailwatch_pipelines.incidents.results import Event
 MINUTE = timedelta(minutes=1)
 # A surge is judged against this much of its port's past.
 PAST = 10 * MINUTE
+# One minute may be quiet by chance.
+LEAST_PAST_MINUTES = 2
 RECEIVED_MARKS = "received {value:,.0f} packets a second that a switch upstream had marked"
 
 Subject = tuple[str, str | None, str | None, int | None]
@@ -134,10 +136,14 @@ class Runs:
 
 
 def _own_past(sign: Sign, history: dict[datetime, Sign], appearances: dict[datetime, Sign]) -> float | None:
-    """The highest of the last minutes, but for the one before, which may hold the onset. None while there are none."""
+    """The highest of the last minutes, or None while they are too few. Given enough, the one before is left out, since
+    it may hold the onset."""
     minutes = [sign.time - back * MINUTE for back in range(PAST // MINUTE + 1)]
     known = next((minutes[: back + 1] for back, minute in enumerate(minutes) if minute in appearances), minutes)[1:]
-    return max((history[minute].value if minute in history else 0.0 for minute in known[1:] or known), default=None)
+    if len(known) < LEAST_PAST_MINUTES:
+        return None
+    past = known[1:] if len(known[1:]) > LEAST_PAST_MINUTES else known
+    return max(history[minute].value if minute in history else 0.0 for minute in past)
 
 
 def _event(sign: Sign, kind: Kind, usual: float | None) -> Event:

@@ -1,6 +1,7 @@
 """The few minutes of a port or GPU that can begin, prolong or end an event."""
 
 from collections.abc import Mapping
+from math import inf
 
 import polars as pl
 
@@ -17,7 +18,8 @@ SIGN_SCHEMA = {
     # The minute's mean, and its worst single reading. For a fall: its last reading, and its lowest.
     "value": REAL,
     "worst": REAL,
-    # The siblings' median. For a fall: the level that the gauge should have.
+    # The siblings' median, or infinity for a minute that counts as the past of a surge but cannot begin one.
+    # For a fall: the level that the gauge should have.
     "usual": REAL,
     # When the condition first and last showed. For a fall, `last` is when the gauge last rose.
     "first": TIME,
@@ -29,6 +31,9 @@ APPEARED = "appeared"
 WHOLE_MINUTE_SECONDS = 45
 # Unless the condition has not shown for longer than this, which outlasts the gap between bursts in every minute.
 QUIET = pl.duration(seconds=60)
+# A few readings of a queue or of marks are too much a matter of chance to begin a surge.
+SURGE_SECONDS = 30
+EVER = pl.lit(True)
 # A level is remembered, and an event goes on, down to this share of the floor.
 HOLD_SHARE = 0.5
 MINUTE = pl.duration(minutes=1)
@@ -67,8 +72,11 @@ def heard_minutes(samples: pl.DataFrame) -> pl.DataFrame:
     return minutes.with_columns(after_whole=(adjacent & pl.col("whole").shift()).fill_null(False))
 
 
-def level_signs(minutes: pl.DataFrame, readings: pl.LazyFrame, name: str, kind: Kind) -> pl.DataFrame:
-    """Both frames have the column `name`: one for each heard minute, the other for each timed sample."""
+def level_signs(
+    minutes: pl.DataFrame, readings: pl.LazyFrame, name: str, kind: Kind, matters: pl.Expr = EVER
+) -> pl.DataFrame:
+    """Both frames have the column `name`: one for each heard minute, the other for each timed sample. A surge
+    begins only in a minute that `matters`."""
     value = pl.col(name)
     raised = minutes.filter(value >= HOLD_SHARE * kind.floor)
     if raised.is_empty():
@@ -81,8 +89,8 @@ def level_signs(minutes: pl.DataFrame, readings: pl.LazyFrame, name: str, kind: 
             usual=pl.when(pl.len() > 1).then(value.quantile(0.5, "lower"))
         )
         raised = raised.join(siblings, on=["time", "device", "queue"], nulls_equal=True)
-        usual = pl.col("usual")
-        raised = raised.filter(value > 1.5 * usual.fill_null(0), pl.col("whole") | pl.col("after_whole"))
+        raised = raised.filter(value > 1.5 * pl.col("usual").fill_null(0), pl.col("whole") | pl.col("after_whole"))
+        usual = pl.when(matters, pl.col("seconds") >= SURGE_SECONDS).then("usual").otherwise(inf)
     raised = raised.select("time", "until", "series", *SUBJECT, kind=pl.lit(name), value=value, usual=usual)
     own = readings.filter(pl.col("series").is_in(raised["series"].implode())).select(
         "series", "minute", "time", "since", name
