@@ -42,7 +42,7 @@ def test_every_command_in_the_manual_parses():
         script = "\n".join(blocks(page, "sh", "console")).replace("\\\n", " ")
         examples = re.findall(r"Examples?: `(.*?)`", page.read_text())
         for line in re.split(r"\n|\$\(|\) &&", "\n".join([script, *examples])):
-            if call := re.search(r"(?:^|[ /])tailwatch ([a-z].*?)(?: [|>&#].*)?$", line):
+            if call := re.search(r"(?<!exec)(?:^|[ /])tailwatch ([a-z].*?)(?: [|>&#].*)?$", line):
                 name, *arguments = shlex.split(call[1])
                 parser = commands[name].make_context(name, [], resilient_parsing=True)
                 flags = {flag for one in commands[name].get_params(parser) for flag in one.opts + one.secondary_opts}
