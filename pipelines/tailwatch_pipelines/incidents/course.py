@@ -8,7 +8,7 @@ import polars as pl
 
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import idling, steps
-from tailwatch_pipelines.incidents.cases import Diagnosis, Trail, windows
+from tailwatch_pipelines.incidents.cases import Diagnosis, Finding, Trail, windows
 from tailwatch_pipelines.incidents.contrast import port_samples
 from tailwatch_pipelines.incidents.episodes import Episode, moment
 from tailwatch_pipelines.incidents.pace import COLLECTIVES, STEP, bucket_of
@@ -35,7 +35,8 @@ class Course:
     def extend(self, diagnosis: Diagnosis, resume: datetime, until: datetime) -> Diagnosis:
         """A copy whose series end at `until`. Their points from `resume` on are worked out again."""
         diagnosis = diagnosis.model_copy(deep=True)
-        for owner in (diagnosis, *diagnosis.findings):
+        owners: list[Diagnosis | Finding] = [diagnosis, *diagnosis.findings]
+        for owner in owners:
             named = {series.name: series for evidence in owner.evidence for series in evidence.series}
             for trail in owner.trails:
                 if series := named.get(trail.series):

@@ -130,7 +130,7 @@ def _slow_transfers(episode: Episode, job: JobRows, scene: Scene) -> Diagnosis |
             episode.job, slow, comms, members
         )
         if finding:
-            ratio = float(slow["own_us"].sum() / slow["equal_us"].sum())
+            ratio = float(slow["own_us"].sum()) / float(slow["equal_us"].sum())
             counts = f"{slow.height} of the {comms.height} communicators of {episode.job}"
             summary = f"Transfers in {counts} take {ratio:.2f} times as long as in their equals"
             finding.evidence.append(Evidence(summary=f"{summary}: {listed(slow['comm'].to_list())}"))

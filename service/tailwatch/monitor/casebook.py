@@ -97,7 +97,7 @@ class Casebook:
         if episode.kind == "stall":
             ends = [
                 episode.end,
-                released and released.timestamp(),
+                released.timestamp() if released else None,
                 watermark.timestamp() if matters else episode.noticed,
             ]
             episode = replace(episode, last_seen=min(filter(None, ends)))

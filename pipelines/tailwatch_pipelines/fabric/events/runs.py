@@ -68,8 +68,8 @@ class Runs:
                 for event in list(self._open.get(sign.subject, {}).values()):
                     if self._kinds[event.kind].rule != "fall" and sign.time not in past[sign.subject, event.kind]:
                         self._end(event, sign, sign.time)
-            elif event := self._open.get(sign.subject, {}).get(sign.kind):
-                self._continue(event, sign, history)
+            elif ongoing := self._open.get(sign.subject, {}).get(sign.kind):
+                self._continue(ongoing, sign, history)
             else:
                 self._begin(sign, history, past[sign.subject, APPEARED])
 
@@ -154,7 +154,7 @@ def _event(sign: Sign, kind: Kind, usual: float | None) -> Event:
     wording = RECEIVED_MARKS if (sign.kind, queue) == ("ecn_surge", RECEIVED) else kind.wording
     # Levels far under the floor are not kept, so none is quoted.
     against = f"against {usual:,.0f}" if usual else "against little or none"
-    name = " ".join(filter(None, [device, port, series, gpu is not None and f"GPU {gpu}"]))
+    name = " ".join(filter(None, [device, port, series, None if gpu is None else f"GPU {gpu}"]))
     digest = hashlib.sha256(repr((sign.subject, sign.kind)).encode()).hexdigest()[:10]
     return Event(
         id=f"evt-{sign.time:%Y%m%d-%H%M}-{digest}",
