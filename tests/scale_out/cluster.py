@@ -36,12 +36,12 @@ def wait_until_shared(workers, partitions):
 
 
 @contextmanager
-def ray_cluster(folder):
+def ray_cluster(folder, env=None):
     """Two nodes of one CPU each. Gives the environment in which Tailwatch uses it for every frame."""
     address = f"127.0.0.1:{(port := free_port())}"
     private = private_environment(folder) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": RAY_TOKEN}
     log = folder / "ray.log"
-    with running([sys.executable, RAY_NODES, port], log, env=os.environ | private) as nodes:
+    with running([sys.executable, RAY_NODES, port], log, env=os.environ | (env or {}) | private) as nodes:
         wait_for(lambda: "ready" in log.read_text().splitlines() or nodes.poll() is not None, seconds=180)
         assert nodes.poll() is None, log.read_text()
         yield private | {"TAILWATCH_RAY__ADDRESS": address, "TAILWATCH_RAY__MIN_ROWS": "0"}

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.scale_out.cluster import ray_cluster
 from tests.support.s3 import s3  # noqa: F401
 
 
@@ -10,9 +9,3 @@ def archive(request, tmp_path):
     if request.param == "folder":
         return {"url": str(tmp_path / "archive")}
     return request.getfixturevalue("s3").options()
-
-
-@pytest.fixture(scope="package")
-def ray_environment(tmp_path_factory):
-    with ray_cluster(tmp_path_factory.mktemp("ray")) as environment:
-        yield environment

@@ -1,7 +1,6 @@
 """Ray gives the single process's results."""
 
 import json
-import os
 
 import polars as pl
 import pytest
@@ -17,12 +16,11 @@ from tailwatch.health import Health
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.executor import LocalExecutor
 from tests.scale_out.archives import commit
+from tests.scale_out.deployment import ONE_THREAD
 from tests.support.commands import tailwatch
 from tests.support.programs import free_port
 from tests.support.rows import ordered
 from tests.support.service import open_service, store_records
-
-on_the_cluster = pytest.mark.xdist_group("kafka")
 
 
 @pytest.fixture(scope="module")
@@ -30,17 +28,6 @@ def records():
     fabric = Fabric(hosts=8, gpus_per_host=2, hosts_per_leaf=2)
     faults = [Fault("pfc_storm", 200, 320), Fault("straggler", 450, 570)]
     return Simulator(Scenario(fabric, steady_jobs(fabric, 2), faults, [Rollout(800, "median")])).advance(1200)
-
-
-@pytest.fixture
-def executor(ray_environment, monkeypatch):
-    for name, value in ray_environment.items():
-        monkeypatch.setenv(name, value)
-    health = Health()
-    opened = RayExecutor(RayOptions(address=ray_environment["TAILWATCH_RAY__ADDRESS"], min_rows=0), health)
-    opened.problems = health.problems
-    yield opened
-    opened.close()
 
 
 @given(st.lists(st.sampled_from(["a", "b", "c", "d", None]), min_size=1), st.integers(1, 6))
@@ -74,40 +61,13 @@ def test_every_step_that_is_fanned_out_treats_each_key_by_itself(service, record
     assert checked == {"job", "device", "host"}
 
 
-@on_the_cluster
-def test_both_nodes_work(executor):
-    def node_of(rows):
-        import time
-
-        import ray
-
-        time.sleep(1)
-        return rows.with_columns(node=pl.lit(ray.get_runtime_context().get_node_id()))
-
-    frame = pl.DataFrame({"key": ["a", "b"]})
-    assert any(executor.by_key(node_of, frame, "key")["node"].n_unique() == 2 for _ in range(20))
-
-
-@on_the_cluster
-def test_work_that_fails_on_the_cluster_is_done_in_place_and_reported(executor):
-    here = os.getpid()
-
-    def only_here(rows):
-        if os.getpid() != here:
-            raise ImportError("this node lacks a library")
-        return rows
-
-    frame = pl.DataFrame({"key": ["a", "b"]})
-    assert_frame_equal(executor.by_key(only_here, frame, "key"), frame)
-    assert "this node lacks a library" in executor.problems()["ray"]
-
-
 def test_a_head_that_is_not_there_is_refused_at_once():
     with pytest.raises(InputError, match="no Ray head answers"):
         RayExecutor(RayOptions(address=f"127.0.0.1:{free_port()}"), Health())
 
 
-@on_the_cluster
+@pytest.mark.xdist_group("kafka")
+@pytest.mark.timeout(900)
 def test_history_in_an_archive_is_analysed_again_on_a_ray_of_its_own(tmp_path, service, records):
     archive = {"url": str(tmp_path / "archive")}
     commit(archive, **records)
@@ -118,5 +78,6 @@ def test_history_in_an_archive_is_analysed_again_on_a_ray_of_its_own(tmp_path, s
     expected = analysis_of(service).model_dump(mode="json")
     assert expected["incidents"] and expected["regressions"]
     command = ["analyze", "--archive", archive["url"], "--json"]
-    assert json.loads(tailwatch(*command, "--executor", "ray", env={"TAILWATCH_RAY__MIN_ROWS": "0"}).stdout) == expected
+    on_ray = tailwatch(*command, "--executor", "ray", env=ONE_THREAD | {"TAILWATCH_RAY__MIN_ROWS": "0"})
+    assert json.loads(on_ray.stdout) == expected
     assert json.loads(tailwatch(*command, "--to", "2001-01-01").stdout)["incidents"] == []
