@@ -13,6 +13,8 @@ TIME = pl.Datetime("us", "UTC")
 TEXT, INTEGER, COUNTER, REAL, FLAG = pl.String(), pl.Int64(), pl.UInt64(), pl.Float64(), pl.Boolean()
 
 UNKNOWN_JOB = "unknown"
+# The setting of a benchmark run that did not end well, and its values.
+OUTCOME, CUT_SHORT, WRONG_VALUES = "outcome", "cut short", "wrong values"
 OPERATIONS = ("AllReduce", "AllGather", "ReduceScatter", "AllToAll", "Broadcast", "Reduce", "SendRecv", "Unknown")
 
 PORT_KEY = ("device", "port", "queue")

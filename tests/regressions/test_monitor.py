@@ -4,9 +4,12 @@ import polars as pl
 import pytest
 
 from tailwatch.config import Settings
-from tailwatch.monitor.verdicts.evidence import Evidence
+from tailwatch.monitor.verdicts.evidence import Evidence, rate_spans
 from tailwatch.offline import loaded
+from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.regressions.envelope import accept
 from tailwatch_pipelines.regressions.results import Change, Regression
+from tailwatch_pipelines.regressions.windows import Selection, Window
 from tests.regressions.traffic import (
     MIB,
     analysed,
@@ -189,7 +192,8 @@ def test_a_slowdown_that_needs_a_new_image_and_an_old_nccl_names_both(service):
 @pytest.mark.parametrize(
     ("fault", "verdict", "separated"),
     [
-        (incident(13, None, "a"), "no_change", True),
+        (incident(13, None, "a"), "inconclusive", True),
+        (incident(13, 25, "a"), "no_change", True),
         (incident(10, 16, "a"), "no_change", True),
         (incident(10, None, "a"), "inconclusive", False),
         (incident(10, None, "a", "congestion"), "regression", False),
@@ -202,6 +206,27 @@ def test_a_fault_is_named_and_is_not_put_down_to_the_change(service, fault, verd
     assert result.verdict == verdict
     assert [(confounder.id, confounder.separated) for confounder in result.confounders] == [("inc-1", separated)]
     assert any("leaf1 swp1" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("cause", "verdict"), [("straggler", "regression"), ("unexplained", "inconclusive")])
+def test_a_controls_own_trouble_does_not_excuse_the_canary(service, cause, verdict):
+    service.store.results.put("incidents", [incident(10.5, None, "b", cause)])
+    canary, control = job("a", "h1", 0, 20, step(10, 1.3)), job("b", "h2", 0, 20, step(10.5, 2.5))
+    [result] = announced(analysed(service, change(10, "h1"), canary, control))
+    assert (result.verdict, accept(result, Settings().regressions)) == (verdict, verdict)
+
+
+def test_nothing_passes_while_the_canary_is_stopped(service):
+    service.store.results.put("incidents", [incident(14.5, None, "a", "link_down")])
+    [result] = analysed(service, change(10, "h1"), job("a", "h1", 0, 14), job("b", "h2", 0, 20))
+    assert (result.verdict, accept(result, Settings().regressions)) == ("inconclusive", "inconclusive")
+    assert result.summary == "Incident inc-1 began after the change, and is not over."
+
+
+def test_counter_rates_are_sampled_outside_faults():
+    sides = [Window(0, "a", "changed", "before", at(0), at(10)), Window(0, "a", "changed", "after", at(10), at(20))]
+    faults = [("a", Span(at(7), at(12))), ("a", Span(at(14), at(15)))]
+    assert rate_spans(Selection(sides, faults)) == [Span(at(2), at(7)), Span(at(12), at(14))]
 
 
 def test_a_shift_that_nobody_announced_is_found_until_a_change_explains_it(service):

@@ -86,6 +86,46 @@ def test_a_slowdown_that_needs_a_new_image_and_an_old_nccl_names_both():
     assert {group.stratum for group in verdict.groups if group.verdict == "regression"} == {"nccl=2.22.3"}
 
 
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (("ring_v1", "tree_v1", "ring_v2", "tree_v2"), "regression"),
+        (("ring_run0", "ring_run1", "ring_run0", "ring_run1"), "inconclusive"),
+        (("2026-01-01", "2026-01-02", "2026-01-01", "2026-01-02"), "inconclusive"),
+    ],
+)
+def test_configurations_are_paired_by_file_name_and_repeats_are_pooled(names, expected):
+    files = {id: f"logs/{name}.log" for id, name in zip("abcd", names, strict=True)}
+    verdict = compare(together(run("a"), run("b")), together(run("c"), run("d", BAND)), files=files)
+    assert verdict.verdict == expected
+    assert {g.stratum for g in verdict.groups if g.verdict == "regression"} <= {"tree"}
+
+
+def log(sizes, ending="# Avg bus bandwidth : 1\n"):
+    head = "# nThread 1 nGpus 1 minBytes 1024 maxBytes 65536 step: 2(factor)\n#  Rank 0 Pid 1 on h1 device 0\n"
+    return head + "".join(f"{size} 1 float sum -1 20 1 1 0 20 1 1 0\n" for size in sizes) + ending
+
+
+@pytest.mark.parametrize(
+    ("second", "status", "said"),
+    [
+        (log(SIZES[:7]), 0, "No slowdown"),
+        (log(SIZES[:7], ""), 0, "No slowdown"),
+        (log(SIZES[:4], ""), 3, "all_gather.log stops before its largest size"),
+        (log([], ""), 3, "all_gather.log: the benchmark has no results"),
+        (log(SIZES[:4]), 0, "not compared: AllGather on 1 ranks (3 of 7 sizes)"),
+        (log(SIZES[:7], "# Out of bounds values : 1 FAILED\n"), 0, "wrong values"),
+    ],
+)
+def test_a_later_run_that_failed_is_no_pass(tmp_path, second, status, said):
+    for side, gather in (("before", log(SIZES[:7]).replace(" 20 ", " 20.1 ")), ("after", second)):
+        (tmp_path / side).mkdir()
+        (tmp_path / side / "all_reduce.log").write_text(log(SIZES[:7]).replace(" 20 ", " 30 "))
+        (tmp_path / side / "all_gather.log").write_text(f"NCCL version 2.21.5\n{gather}")
+    result = CliRunner().invoke(app, ["compare", str(tmp_path / "before"), str(tmp_path / "after")])
+    assert (result.exit_code, said in result.stdout) == (status, True), result.output
+
+
 @needs_shared
 def test_real_logs_show_the_band_that_an_nccl_upgrade_slowed():
     logs = [SHARED / f"files/nccl-tests/a100-slingshot/sysa_r8_all_reduce_cfg4_nccl{v}.log" for v in ("2.18", "2.21")]

@@ -1,9 +1,12 @@
 """A slowdown that needs two things together, such as a new image with an old NCCL."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import polars as pl
 
+from tailwatch_pipelines.records import CUT_SHORT, OUTCOME
+from tailwatch_pipelines.regressions.configurations import judge_configurations
 from tailwatch_pipelines.regressions.judge import Finding
 from tailwatch_pipelines.regressions.runs import judge_runs
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
@@ -26,7 +29,11 @@ def _sole_values(settings: pl.DataFrame, owner: str) -> pl.DataFrame:
 def new_values(before: pl.DataFrame, after: pl.DataFrame) -> dict[str, str]:
     """The settings that have one value on the later side, and others on the earlier one."""
     later = in_force(after).select("key", "value").unique().filter(pl.len().over("key") == 1)
-    changed = later.join(before, on="key", how="semi").join(in_force(before), on=["key", "value"], how="anti")
+    changed = (
+        later.filter(pl.col("key") != OUTCOME)
+        .join(before, on="key", how="semi")
+        .join(in_force(before), on=["key", "value"], how="anti")
+    )
     return dict(changed.sort("key").iter_rows())
 
 
@@ -53,8 +60,26 @@ def judge_crossed_runs(
     old_settings: pl.DataFrame,
     new_settings: pl.DataFrame,
     thresholds: RegressionThresholds,
+    files: Mapping[str, str] | None = None,
 ) -> Finding:
-    """`judge_runs`, split by a setting whose values all occur on both sides, if only one of them got slower."""
+    """`judge_runs`, split by a setting or by the names of the runs' `files`. A later run that died cannot pass."""
+    finding = (
+        _split_by_setting(before, after, old_settings, new_settings, thresholds)
+        or judge_configurations(before, after, files or {}, thresholds)
+        or judge_runs(before, after, thresholds)
+    )
+    died = new_settings.filter(key=OUTCOME, value=CUT_SHORT)["run"].unique().sort()
+    return finding.withheld([f"{(files or {}).get(run, 'A later run')} stops before its largest size." for run in died])
+
+
+def _split_by_setting(
+    before: pl.DataFrame,
+    after: pl.DataFrame,
+    old_settings: pl.DataFrame,
+    new_settings: pl.DataFrame,
+    thresholds: RegressionThresholds,
+) -> Finding | None:
+    """By a setting whose values all occur on both sides, if only one of them got slower."""
     old, new = (
         _sole_values(settings, "run").join(runs, on="run", how="semi")
         for settings, runs in ((old_settings, before), (new_settings, after))
@@ -81,4 +106,4 @@ def judge_crossed_runs(
                 for group in finding.groups
             ]
             return replace(strata[slowed[0]], groups=groups, conditions={key: slowed[0]})
-    return judge_runs(before, after, thresholds)
+    return None

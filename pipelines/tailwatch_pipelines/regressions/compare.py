@@ -1,5 +1,7 @@
 """One verdict on two sets of records."""
 
+from collections.abc import Mapping, Sequence
+
 import polars as pl
 
 from tailwatch_pipelines.collectives import whole_collectives
@@ -19,11 +21,19 @@ from tailwatch_pipelines.regressions.wording import conclude
 EXACT = 1e-9
 
 
-def compare(before: Records, after: Records, thresholds: RegressionThresholds | None = None) -> Verdict:
+def compare(
+    before: Records,
+    after: Records,
+    thresholds: RegressionThresholds | None = None,
+    *,
+    files: Mapping[str, str] | None = None,
+    failures: Sequence[str] = (),
+) -> Verdict:
     """Say whether `after` is slower than `before`. Both may hold benchmark runs, production collectives and timings.
 
     Groups are matched by operation, size and group size, within a job where its name is on both sides and across
-    jobs otherwise. Raises InputError if neither side holds any duration.
+    jobs otherwise. `files` names each benchmark run's file, and `failures` says which later runs gave no results.
+    Raises InputError if neither side holds any duration.
     """
     thresholds = thresholds or RegressionThresholds()
     sides = old, new = _complete(before), _complete(after)
@@ -32,7 +42,8 @@ def compare(before: Records, after: Records, thresholds: RegressionThresholds | 
     findings: list[Finding] = []
     old_runs, new_runs = (side["collectives"].filter(pl.col("run").is_not_null()) for side in sides)
     if old_runs.height or new_runs.height:
-        findings.append(judge_crossed_runs(old_runs, new_runs, old["settings"], new["settings"], thresholds))
+        finding = judge_crossed_runs(old_runs, new_runs, old["settings"], new["settings"], thresholds, files)
+        findings.append(finding.withheld(failures))
     earlier, later = (_observations(side, thresholds) for side in sides)
     if earlier.height or later.height:
         finding = judge(match(earlier, later, EXACT, any_job=True), thresholds)

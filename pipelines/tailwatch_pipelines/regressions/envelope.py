@@ -9,12 +9,17 @@ from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 SAMPLES_TO_BOUND: dict[Percentile, int] = {"p50": 0, "p95": 200, "p99": 1_000}
 # Past this share of the later side's time in groups that the earlier side lacks, the workload is another one.
 MAX_UNCOMPARED_SHARE = 0.5
+# Controls that slowed so much more than a group have trouble of their own, and excuse nothing.
+OVERSHOOT = 0.8
 
 
 def _own_intervals(group: Group, *, unlike_too: bool = False) -> dict[Percentile, Interval]:
     """Less what untouched groups of the same shape did."""
     plain = {name: interval for name in PERCENTILES if (interval := group.interval(name))}
-    return plain | group.control.adjusted_intervals if group.control and (group.control.alike or unlike_too) else plain
+    control = group.control
+    if not control or not (control.alike or unlike_too) or control.adjusted_ratios.get("p50", 1) < OVERSHOOT:
+        return plain
+    return plain | control.adjusted_intervals
 
 
 def is_inside(group: Group, thresholds: RegressionThresholds) -> bool:
@@ -76,6 +81,8 @@ def accept(verdict: Verdict, thresholds: RegressionThresholds) -> Outcome:
     changed = [group for group in verdict.groups if group.role == "changed"]
     if any(_is_outside(group, thresholds) for group in changed):
         return "regression"
+    if any(confounder.ongoing for confounder in verdict.confounders):
+        return "inconclusive"
     if verdict.verdict == "inconclusive" and not all(confounder.separated for confounder in verdict.confounders):
         return "inconclusive"
     # Benchmark runs belong to no job, and have been held to their own noise already.

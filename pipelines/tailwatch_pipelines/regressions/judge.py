@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.special import stdtrit
@@ -34,6 +34,13 @@ class Finding:
     uncompared_share: float = 0.0
     # Settings that the slowed groups share and the others lack.
     conditions: dict[str, str] = field(default_factory=dict)
+
+    def withheld(self, reasons: Sequence[str]) -> "Finding":
+        """With any reason, a pass becomes inconclusive. A regression stands."""
+        if not reasons:
+            return self
+        outcome = self.outcome if self.outcome == "regression" else "inconclusive"
+        return replace(self, outcome=outcome, notes=[*reasons, *self.notes])
 
 
 def judge(

@@ -68,7 +68,7 @@ def _cells(group: Group) -> dict[str, str]:
         "p50 vs untouched": f"{adjusted:.2f}" if adjusted else "",
         "busbw GB/s": "" if None in rates else "{:.2f} to {:.2f}".format(*rates),
         "samples": f"{group.n_before:,}/{group.n_after:,}",
-        "can see": f"{group.detectable['p50'] - 1:+.0%}" if "p50" in group.detectable else "",
+        "can see": _detectable(group.detectable.get("p50")),
         "verdict": group.verdict,
     }
 
@@ -76,6 +76,10 @@ def _cells(group: Group) -> dict[str, str]:
 def _ratio(group: Group, percentile: Percentile) -> str:
     ratio, interval = group.ratio(percentile), group.interval(percentile)
     return "" if ratio is None else f"{ratio:.2f}" + (" ({:.2f}-{:.2f})".format(*interval) if interval else "")
+
+
+def _detectable(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio - 1:+.0%}" if ratio < 10 else "nothing"
 
 
 def _duration(us: float | None) -> str:

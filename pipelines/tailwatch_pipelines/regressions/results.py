@@ -84,7 +84,7 @@ class Group(BaseModel):
     busbw_after_gbs: float | None = None
     # Where the earlier side comes from other jobs of the same shape: their names.
     job_before: str | None = None
-    # Where benchmark runs are split by a setting: that setting and its value, as "nccl=2.22.3".
+    # Where benchmark runs are split: the setting and its value, as "nccl=2.22.3", or the words of their files' names.
     stratum: str | None = None
     control: Control | None = None
 
@@ -124,6 +124,8 @@ class Confounder(BaseModel):
     id: str
     # Its time was left out. Otherwise it began with the change, and the two cannot be told apart.
     separated: bool
+    # An incident that began after the change and has not ended. Nothing passes until it has.
+    ongoing: bool = False
     summary: str
 
 

@@ -5,7 +5,7 @@ shorter of the two. Real regressions cover neighbouring sizes, which noise does 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -92,12 +92,22 @@ def judge_runs(before: pl.DataFrame, after: pl.DataFrame, thresholds: Regression
     outcome = "regression" if "regression" in found else "inconclusive" if doubts else outcome
     replicated = all(size.runs > 1 for sizes in curves.values() for size in sizes)
     notes = [] if outcome == "regression" else doubts
+    notes += _only_before(before, curves)
     if not replicated:
         notes.append(
             "Unreplicated: a side is a single run, and unchanged runs on a shared fabric can differ severalfold. "
             f"Repeat it at least {ENOUGH_RUNS} times a side, alternating the sides on the same hosts."
         )
     return Finding(outcome, groups, notes, replicated)
+
+
+def _only_before(before: pl.DataFrame, curves: Mapping[tuple[str, int | None], list[_Size]]) -> list[str]:
+    lacking = [
+        f"{op}{f' on {nranks} ranks' if nranks else ''}{f' ({count - compared} of {count} sizes)' if compared else ''}"
+        for (op, nranks), sizes in sorted(_by_size(before).items(), key=str)
+        if (compared := len(curves.get((op, nranks), ()))) < (count := len(sizes))
+    ]
+    return [f"Run before but not after, and so not compared: {'; '.join(lacking)}."] if lacking else []
 
 
 def _curves(before: pl.DataFrame, after: pl.DataFrame) -> Iterator[tuple[tuple[str, int | None], list[_Size]]]:
@@ -185,11 +195,12 @@ def _judge_curve(
 
 def _group(op: str, nranks: int | None, size: _Size, verdict: Outcome, thresholds: RegressionThresholds) -> Group:
     interval, detectable = None, math.log(thresholds.run_noise) + BAND_EVIDENCE / 2
-    if size.runs > 1:
+    # Two runs say too little of their own spread to give an interval.
+    if size.runs >= ENOUGH_RUNS:
         error, degrees = size.welch()
         margin = float(stdtrit(degrees, 0.975)) * error
         interval = as_ratio(size.shift - margin), as_ratio(size.shift + margin)
-        detectable = max(2 * margin, math.log(thresholds.min_median_effect if size.runs > 2 else thresholds.run_noise))
+        detectable = max(2 * margin, math.log(thresholds.min_median_effect))
     return Group(
         job=None,
         op=op,

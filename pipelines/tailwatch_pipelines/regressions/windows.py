@@ -181,6 +181,8 @@ def without_faults(
             change
             and change.time - INCIDENT_SLACK <= incident.start <= change.last_switch_over + apart
             and lasted.end + apart >= after_end
+            # A fault of untouched hosts alone says nothing of what the changed ones would have done.
+            and (incident.cause in SYMPTOMS or any(window.role == "changed" for window in hit))
         )
         jobs = sorted({window.job for window in hit})
         if not tangled:
@@ -188,6 +190,21 @@ def without_faults(
         elif incident.cause not in SYMPTOMS:
             selection.faulty_jobs += jobs
         selection.confounders.append(_fault(incident, separated=not tangled))
+
+
+def note_ongoing(
+    selection: Selection, incidents: Iterable[Incident], change: Change, thresholds: RegressionThresholds
+) -> None:
+    """Mark the incidents that began after the change and still hold up much of what it reached."""
+    changed = {window.cohort: window.job for window in selection.windows if window.role == "changed"}
+    for incident in incidents:
+        held_up = sum(job in incident.jobs for job in changed.values())
+        is_open = incident.end is None and incident.start >= change.time - INCIDENT_SLACK
+        if is_open and held_up > (1 - thresholds.min_share_to_pass) * len(changed):
+            known = next((one for one in selection.confounders if one.id == incident.id), None)
+            if known is None:
+                selection.confounders.append(known := _fault(incident, separated=True))
+            known.ongoing = True
 
 
 def _fault(incident: Incident, *, separated: bool) -> Confounder:

@@ -9,17 +9,22 @@ STYLES: dict[str, str] = {"regression": "bold red", "improvement": "green", "inc
 # On a narrow terminal these columns go, in this order, until the table fits. JSON and Markdown have them all.
 DISPENSABLE = ("p95", "can see", "samples", "busbw GB/s", "ranks", "before", "after")
 COLUMN_GAP = 3
+# A longer table leaves out the groups that did not move.
+MOST_ROWS = 50
 
 
 def print_verdict(verdict: Verdict) -> None:
     output.say(layout.title(verdict), STYLES.get(verdict.verdict, "bold"))
     output.say(verdict.summary)
-    for table in (_fitted(layout.groups_table(verdict.groups)), layout.differences_table(verdict)):
+    telling = [group for group in verdict.groups if group.verdict != "no_change" or len(verdict.groups) <= MOST_ROWS]
+    for table in (_fitted(layout.groups_table(telling)), layout.differences_table(verdict)):
         if table.rows:
             output.say()
             style = STYLES if table.columns[-1] == "verdict" else {}
             rows = ([*row[:-1], output.plain(row[-1], style.get(row[-1], ""))] for row in table.rows)
             output.print_table(table.columns, rows, right=layout.NUMBER_COLUMNS if style else ())
+    if unchanged := len(verdict.groups) - len(telling):
+        output.say(f"{unchanged} unchanged groups are not shown; --markdown has them all.", "dim")
     if remarks := layout.remarks(verdict):
         output.say()
         for remark in remarks:

@@ -11,7 +11,7 @@ from pathlib import PurePath
 
 import polars as pl
 
-from tailwatch_pipelines.formats.base import Context, Decoded, NoTelemetryError
+from tailwatch_pipelines.formats.base import Context, Decoded, FailedRunError
 from tailwatch_pipelines.formats.operations import fallback_job, operation
 from tailwatch_pipelines.formats.options import how_to_set
 from tailwatch_pipelines.records import COLLECTIVES, PLACEMENTS, SETTINGS, Record
@@ -103,7 +103,7 @@ def run_records(runs: Sequence[Run], context: Context, decoded: Decoded) -> Deco
                 for key, value in run.settings.items()
             ]
     if not (collectives or decoded.rejected):
-        raise NoTelemetryError(f"{context.source}: the benchmark has no results: it failed or hung")
+        raise FailedRunError(f"{context.source}: the benchmark has no results: it failed or hung")
     for record, rows in ((COLLECTIVES, collectives), (PLACEMENTS, placements), (SETTINGS, settings)):
         if rows:
             decoded.records[record.name] = _frame(record, rows)

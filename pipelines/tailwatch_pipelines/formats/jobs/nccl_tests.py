@@ -7,6 +7,7 @@ from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
 from tailwatch_pipelines.formats.jobs.benchmark import Measurement, Run, run_records, version_text
 from tailwatch_pipelines.formats.times import parse_time
+from tailwatch_pipelines.records import CUT_SHORT, OUTCOME, WRONG_VALUES
 
 _SIGNS = re.compile(rb"# *nThread +\d+ +nGpus|# *(?:size|bytes) +(?:count|N) +type .{0,80}algbw")
 # Open MPI and MPICH tag every write, and a row is written in three.
@@ -14,6 +15,7 @@ _TAGS = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:|\[\d+\]")
 _SRUN_LABEL = re.compile(r"^ *\d+:(?: |$)")
 _DEBUG_MARK = re.compile(r":\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN)")
 _RANK = re.compile(r"# *Rank +(\d{1,7}) +(?:Group +(\d{1,7}) +)?Pid +(\d{1,12}) +on +(\S+) +device")
+_SWEEP = re.compile(r"maxBytes (\d{1,18}) step: (\d{1,9})\(factor\)")
 _ROW_START = re.compile(r"\s*\d+\s+\d+\s+(?:half|double|char|b?float|u?int|[bf]\w?\d)\w*(?:\s|$)")
 _CONTINUATION = re.compile(r"\s*\d[\d.e+]*\s+[\d.]+\s+[\d.]+\s")
 _PROGRAM = re.compile(r"Collective test starting: *(\S+)|(?<![\w.-])([a-z_]{4,20}_perf)(?:_mpi)?(?:\s+-|\s*$)")
@@ -64,6 +66,8 @@ class _Reader:
     is_open: bool = False
     # rccl-tests can leave out the first half of each row.
     only_in_place: bool = False
+    # Until a run prints its last line: the size past which it has covered its sweep.
+    next_to_last_bytes: int = 0
     prefix: re.Pattern[str] | None = None
     # A row that another program's line has cut in two, with its line number.
     unfinished: tuple[int, str] | None = None
@@ -114,6 +118,8 @@ class _Reader:
     def _comment(self, number: int, text: str) -> None:
         if "nThread" in text:
             self._begin(number)
+            if sweep := _SWEEP.search(text):
+                self.next_to_last_bytes = int(sweep[1]) // max(int(sweep[2]), 1)
         elif rank := _RANK.search(text):
             self._run(number).ranks[int(rank[1])] = (int(rank[2] or 0), rank[4], int(rank[3]))
         elif "algbw" in text and _Layout.of(text).halves:
@@ -124,12 +130,24 @@ class _Reader:
             self.only_in_place = text.split() == ["#", "in-place"]
         elif "Avg bus bandwidth" in text:
             self.finish_row()
-            self.is_open = False
+            self.is_open, self.next_to_last_bytes = False, 0
         elif re.search("Out of bounds values.*FAILED", text):
-            self.decoded.warnings.append(f"line {number}: the benchmark computed wrong values")
+            self._ended_badly(WRONG_VALUES, f"line {number}: the benchmark computed wrong values")
+
+    def finish_run(self) -> None:
+        self.finish_row()
+        reached = max((row.bytes for row in self.runs[-1].measurements), default=None) if self.runs else None
+        if reached is not None and reached <= self.next_to_last_bytes and self.next_to_last_bytes:
+            self._ended_badly(CUT_SHORT, f"line {self.runs[-1].line}: the run stops after {reached:,} bytes")
+        self.next_to_last_bytes = 0
+
+    def _ended_badly(self, outcome: str, warning: str) -> None:
+        self.decoded.warnings.append(f"{self.context.source}, {warning}")
+        if self.runs:
+            self.runs[-1].settings[OUTCOME] = outcome
 
     def _begin(self, number: int) -> None:
-        self.finish_row()
+        self.finish_run()
         self.runs.append(Run(number, self.program, settings=self.settings))
         # A shell's exports outlast one run.
         self.settings = {key: value for key, value in self.settings.items() if key.isupper()}
@@ -178,7 +196,7 @@ def _decode(data: bytes, context: Context) -> Decoded:
     reader = _Reader(context)
     for number, line in enumerate(data.decode().expandtabs().split("\n"), 1):
         reader.read(number, line)
-    reader.finish_row()
+    reader.finish_run()
     return run_records(reader.runs, context, reader.decoded)
 
 

@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -42,7 +42,10 @@ def compare(
         raise typer.BadParameter("only one side can come from standard input")
     settings = load_settings(config)
     old, new = (_read(path, settings, job, device) for path in (before, after))
-    verdict = comparing.compare(old, new, settings.regressions)
+    verdict = comparing.compare(
+        old.records, new.records, settings.regressions, files=old.files | new.files, failures=new.failures
+    )
+    verdict.notes.append(f"Before: {before}. After: {after}.")
     if html:
         from tailwatch.web.report import write_report
 
@@ -51,18 +54,36 @@ def compare(
     raise typer.Exit(EXIT_STATUS[verdict.verdict])
 
 
-def _read(path: str, settings: "Settings", job: str | None, device: str | None) -> "Records":
+class _Side(NamedTuple):
+    records: "Records"
+    # Each benchmark run's file.
+    files: dict[str, str]
+    failures: list[str]
+
+
+def _read(path: str, settings: "Settings", job: str | None, device: str | None) -> _Side:
     from tailwatch.cli.output import warn
     from tailwatch.clock import utc_now
-    from tailwatch.ingest.files import decode_files
+    from tailwatch.ingest.files import passing_over, read_pieces
     from tailwatch_pipelines.errors import InputError
-    from tailwatch_pipelines.formats.base import combine
+    from tailwatch_pipelines.formats.base import FailedRunError, combine
 
-    decoded = combine(list(decode_files([path], settings.context(path, utc_now(), job=job, device=device))))
+    context = settings.context(path, utc_now(), job=job, device=device)
+    parts, files, failures = [], {}, []
+    for piece in read_pieces([path], context.limits):
+        with passing_over(piece):
+            try:
+                parts.append(piece.decode(context))
+            except FailedRunError as error:
+                failures.append(f"{error}.")
+                raise
+            if (collectives := parts[-1].records.get("collectives")) is not None:
+                files |= dict.fromkeys(collectives["run"].drop_nulls().unique(), piece.source)
+    decoded = combine(parts)
     for message in [*decoded.warnings, *decoded.rejects[:MAX_REJECTS_SHOWN]]:
         warn(message)
     if decoded.rejected > MAX_REJECTS_SHOWN:
         warn(f"and {decoded.rejected - MAX_REJECTS_SHOWN:,} more bad rows in {path}")
     if not decoded.records.keys() & {"collectives", "timings"}:
         raise InputError(f"{path} holds no collectives or timings, so there are no durations to compare")
-    return decoded.records
+    return _Side(decoded.records, files, failures)

@@ -38,13 +38,27 @@ Runs = tuple[pl.DataFrame, pl.DataFrame]
 
 
 def rate_spans(selection: Selection) -> list[Span]:
-    """The end of the earlier side, and the start of the later one."""
+    """The end of the earlier side, and the start of the later one, without faults."""
     ends = [w for w in selection.windows if w.role == "changed" and w.side == "before"]
     starts = [w for w in selection.windows if w.role == "changed" and w.side == "after"]
     if not ends or not starts:
         return []
     old, new = min(ends, key=lambda w: w.end), max(starts, key=lambda w: w.start)
-    return [Span(max(old.start, old.end - RATE_SPAN), old.end), Span(new.start, min(new.end, new.start + RATE_SPAN))]
+    faults = merge_spans(span for _, span in selection.left_out)
+    earlier, later = _outside(Span(old.start, old.end), faults)[-1], _outside(Span(new.start, new.end), faults)[0]
+    return [
+        Span(max(earlier.start, earlier.end - RATE_SPAN), earlier.end),
+        Span(later.start, min(later.end, later.start + RATE_SPAN)),
+    ]
+
+
+def _outside(span: Span, faults: Sequence[Span]) -> list[Span]:
+    """The stretches between sorted faults, or all of `span` if they leave none."""
+    edges = [span.start, *(time for fault in faults for time in (fault.start, fault.end)), span.end]
+    gaps = (
+        Span(max(start, span.start), min(end, span.end)) for start, end in zip(edges[::2], edges[1::2], strict=True)
+    )
+    return [gap for gap in gaps if gap.start < gap.end] or [span]
 
 
 @dataclass
@@ -104,7 +118,11 @@ class Evidence:
             controls = self._matched(rows.filter(role="control"), any_job=False).pairs
             matched = self._matched(own, any_job)
             finding = judge(matched, self.thresholds, controls=controls, looks=looks, rolling=selection.rolling)
-            findings.append(_doubted(self._with_conditions(finding, selection, fleet), selection.faulty_jobs))
+            finding = _doubted(self._with_conditions(finding, selection, fleet), selection.faulty_jobs)
+            ongoing = [one.id for one in selection.confounders if one.ongoing]
+            findings.append(
+                finding.withheld([f"Incident {id} began after the change, and is not over." for id in ongoing])
+            )
             found += self._differences(selection, fleet, own)
         if runs[0].height and runs[1].height:
             old, new = (self.settings.join(side, on="run", how="semi") for side in runs)
@@ -167,8 +185,10 @@ class Evidence:
         spans = rate_spans(selection)
         if not spans:
             return []
+        switched = min(w.end for w in selection.windows if w.role == "changed" and w.side == "before")
+        last_before = Span(spans[0].start, switched)
         hosts, settings, rates = [], [], []
-        for side, sampled, whole in zip(SIDES, spans, (spans[0], selection.span("after") or spans[1]), strict=True):
+        for side, sampled, whole in zip(SIDES, spans, (last_before, selection.span("after") or spans[1]), strict=True):
             active = summaries.cohort_spans(self.store, selection.span(side) or whole).keys()
             hosts.append({host for number in selection.cohorts(side) & active for host in fleet.cohorts[number].hosts})
             switches = fleet.edges(hosts[-1])

@@ -188,4 +188,14 @@ class Plan:
         if not self.announced and any(shift.start <= time <= shift.end for time in edges):
             return Selection()
         windows.without_faults(selection, incidents, self.change if self.announced else None, self.evidence.thresholds)
+        if self.announced:
+            # A job that has stopped sends nothing, so its incident may begin after the last window.
+            later = self.evidence.incidents(Span(self.change.time, self._awaited_until))
+            windows.note_ongoing(selection, later, self.change, self.evidence.thresholds)
         return selection
+
+    @property
+    def _awaited_until(self) -> datetime:
+        window = timedelta(minutes=self.evidence.thresholds.window_minutes)
+        after = self._extent.after
+        return min(self.depends_on.end, (after.end if after else self.change.last_switch_over) + window)
