@@ -82,3 +82,11 @@ def test_another_date_or_the_option_settles_the_order():
     assert parse_time("01/02/2026", ReadOptions(date_order="day-first")).month == 2
     with pytest.raises(InputError, match=r"read\.date_order"):
         parse_times(pl.Series(["01/02/2026"]))
+
+
+@pytest.mark.parametrize("digits", ["20261120", "202611201305", "20261120130509"])
+def test_a_date_in_bare_digits_is_no_epoch(digits):
+    expected = datetime.strptime(f"{digits:0<14}+0000", "%Y%m%d%H%M%S%z")
+    assert [parse_time(digits), *parse_times(pl.Series([digits])), *parse_times(pl.Series([int(digits)]))] == [
+        expected
+    ] * 3

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -19,6 +20,8 @@ LATEST = datetime(2262, 1, 1, tzinfo=UTC)
 _LATEST_US = (LATEST - EPOCH) // timedelta(microseconds=1)
 # An epoch below each bound is in s, ms, us; above them all, in ns. The ranges overlap only before 1973.
 _SECONDS_BELOW, _MILLISECONDS_BELOW, _MICROSECONDS_BELOW = 10**11, 10**14, 10**17
+# 20261120, with or without a clock time. As epochs these lie in the 1970s or the 27th century.
+_DIGIT_DATES = [(20_000_101 * 10**more, 21_000_000 * 10**more) for more in (0, 4, 6)]
 _DEFAULTS = ReadOptions()
 
 _NUMBER = re.compile(r"\+?\d{1,20}(?:[.,]\d{0,30})?(?:[eE]\+?\d{1,2})?")
@@ -52,7 +55,9 @@ def parse_times(cells: pl.Series, options: ReadOptions = _DEFAULTS) -> pl.Series
     if isinstance(cells.dtype, pl.Datetime):
         return _in_utc(cells, options.timezone)
     if cells.dtype.is_integer():
-        return _from_epochs(cells.cast(pl.Int64, strict=False))
+        times = _from_epochs(cells.cast(pl.Int64, strict=False))
+        if times.null_count() == cells.null_count():
+            return times
     text = cells.cast(pl.String)
     times = _usual_spelling(text, options.timezone)
     if times.null_count() == text.null_count():
@@ -92,7 +97,7 @@ def _in_utc(times: pl.Series, zone: str) -> pl.Series:
 def _from_epochs(numbers: pl.Series) -> pl.Series:
     number = pl.first()
     microseconds = (
-        pl.when(number < 0)
+        pl.when((number < 0) | pl.any_horizontal(number.is_between(*bounds) for bounds in _DIGIT_DATES))
         .then(None)
         .when(number < _SECONDS_BELOW)
         .then(number * 10**6)
@@ -127,7 +132,7 @@ def _parse_or_none(text: str, zone: str, order: DateOrder) -> datetime | None:
 def _parse(text: str, zone: str, order: DateOrder) -> datetime:
     plain = unicodedata.normalize("NFKC", text[:100]).strip().replace("\N{MINUS SIGN}", "-")
     try:
-        time = _epoch(plain) or _calendar_time(plain, order, text)
+        time = _digit_date(plain) or _epoch(plain) or _calendar_time(plain, order, text)
         time = (time if time.tzinfo else _localised(time, zone, text)).astimezone(UTC)
     except InputError:
         raise
@@ -136,6 +141,13 @@ def _parse(text: str, zone: str, order: DateOrder) -> datetime:
     if not EPOCH <= time <= LATEST:
         raise InputError(f"{text[:60]!r} is not between 1970 and {LATEST.year}")
     return time
+
+
+def _digit_date(text: str) -> datetime | None:
+    if match := re.fullmatch(r"(20\d\d)(\d\d)(\d\d)(?:(\d\d)(\d\d)(\d\d)?)?", text):
+        with suppress(ValueError):
+            return _assemble(int(match[1]), int(match[2]), int(match[3]), (*match.groups()[3:], None, None), None)
+    return None
 
 
 def _epoch(text: str) -> datetime | None:

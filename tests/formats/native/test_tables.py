@@ -111,3 +111,29 @@ def test_a_header_alone_is_no_error():
 def test_other_tables_can_use_the_reader():
     table = read_table(b"RTT\nTime;Value\n1;2,5\n2;\n", Context(NOW), lambda names: "value" in names)
     assert table.frame.rows() == [("1", "2,5", 3), ("2", None, 4)]
+
+
+def test_a_percent_sign_in_a_title_is_the_columns_unit():
+    decoded = decode("Time;Host;GPU;Util (%);Power (W)\n1795180000;h;0;87,5;631,9\n1795180001;h;0;1;90\n")
+    assert decoded.records["gpus"]["util"].to_list() == [0.875, 0.01]
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ("1795180000,leaf1,swp1,6.56589E+13", "tx_bytes is '6.56589E+13', so a spreadsheet may have rounded"),
+        ("1.79518E+12,leaf1,swp1,1", "time is '1.79518E+12'"),
+        ("1795180000,leaf1,01-Jan,1", "port is '01-Jan', so a spreadsheet may have taken it for a date"),
+    ],
+)
+def test_a_spreadsheets_damage_is_pointed_out(row, said):
+    [warning] = decode(f"time,device,port,tx_bytes\n{row}\n").warnings
+    assert said in warning
+
+
+@pytest.mark.parametrize(
+    "titles", ["Host,NIC,Switch,Switch Port", "Source Device,Source Port,Destination Device,Destination Port"]
+)
+def test_a_cabling_sheet_may_name_its_ends_in_plain_words(titles):
+    links = decode(f"{titles}\ngpu01,mlx5_0,leaf1,swp1\n").records["links"]
+    assert links.row(0)[:4] == ("gpu01", "mlx5_0", "leaf1", "swp1")

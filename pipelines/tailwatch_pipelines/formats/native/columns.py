@@ -19,6 +19,14 @@ _SYNONYMS = {
     "timestamp": "time", "ts": "time", "datetime": "time", "timeutc": "time", "hostname": "host", "node": "host",
     "interface": "port", "operation": "op", "starttime": "start", "endtime": "end", "jobid": "job",
 }  # fmt: skip
+# Titles that mean a cable's four ends when they stand together.
+_CABLE_ENDS = (
+    ("host", "nic", "switch", "switchport"),
+    ("host", "hostport", "switch", "switchport"),
+    *((f"{a}device", f"{a}port", f"{b}device", f"{b}port") for a, b in (
+        ("source", "destination"), ("src", "dst"), ("from", "to"), ("local", "remote"),
+    )),
+)  # fmt: skip
 _FROM_CONTEXT = {"time", "job", "device", "host"}
 # Most specific first: settings and links have port columns, and collectives have GPU columns.
 _ORDER = [
@@ -35,9 +43,12 @@ def column_names(titles: Iterable[str]) -> list[str]:
     """The record column that each title means. Other titles come back in lower case, joined by underscores."""
     titles = list(titles)
     exact = {_NAMES.get(_letters(title)) for title in titles}
+    letters = set(map(_letters, titles))
+    ends = next((ends for ends in _CABLE_ENDS if letters.issuperset(ends) and "time" not in letters), ())
+    cable = dict(zip(ends, RECORDS["links"].required, strict=False))
     names = []
     for title in titles:
-        name = _NAMES.get(_letters(title))
+        name = cable.get(_letters(title)) or _NAMES.get(_letters(title))
         if name is None and (synonym := _SYNONYMS.get(_letters(title))) and synonym not in exact:
             name = synonym
             exact.add(synonym)

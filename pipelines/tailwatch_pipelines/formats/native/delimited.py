@@ -12,9 +12,10 @@ from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE
 from tailwatch_pipelines.formats.native.columns import column_names, decode_frame, holds_records, recognise
+from tailwatch_pipelines.formats.native.damage import spreadsheet_damage
 from tailwatch_pipelines.formats.native.header import Header, HeaderTest, find_header, split_cells
 from tailwatch_pipelines.formats.text import is_json
-from tailwatch_pipelines.records import INTEGER, SAMPLE_RECORDS, TEXT
+from tailwatch_pipelines.records import GPU_RATIOS, INTEGER, SAMPLE_RECORDS, TEXT
 
 _TOTAL = r"(?i)^\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt|average|mean):?\s*$"
 _RULE_OR_FENCE = re.compile(r"[-=+|:_,;\s]*|```\w*|\(\d+ rows?\)")
@@ -60,8 +61,18 @@ def read_table(data: bytes, context: Context, is_header: HeaderTest = holds_reco
     frame = _read_regular(body, names, header)
     if frame is None:
         frame = _read_irregular(body, names, table, context)
-    table.frame = _without_non_rows(frame, table)
+    table.frame = _with_percent_signs(_without_non_rows(frame, table), header)
+    table.account.warnings += spreadsheet_damage(table.frame, context.source)
     return table
+
+
+def _with_percent_signs(frame: pl.DataFrame, header: Header) -> pl.DataFrame:
+    """Under a title such as "Util (%)", 1 is one percent."""
+    if b"%" not in header.text:
+        return frame
+    titles = split_cells(header.text.decode(errors="replace"), header.separator)
+    names = [name for name, title in zip(header.names, titles, strict=True) if name in GPU_RATIOS and "%" in title]
+    return frame.with_columns(pl.col(names).str.replace(r"([0-9])\s*$", "${1}%"))
 
 
 def _read_regular(body: bytes, names: list[str], header: Header) -> pl.DataFrame | None:
