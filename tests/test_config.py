@@ -1,6 +1,6 @@
 import pytest
 
-from tailwatch.config import load_settings
+from tailwatch.config import load_settings, mistyped_variables
 from tailwatch_pipelines.errors import InputError
 
 
@@ -40,3 +40,11 @@ def test_a_mistake_names_its_key_and_the_fix_but_no_value(tmp_path, text, messag
         load_settings(config, kafka={"servers": None})
     assert message in str(raised.value)
     assert "the-secret" not in str(raised.value)
+
+
+def test_a_mistyped_variable_is_named_and_a_foreign_one_is_not(monkeypatch):
+    for name in ("TAILWATCH_STORE_RAW_DAYS", "TAILWATCH_URL", "TAILWATCH_SERVICE_HOST", "TAILWATCH_STORE__MEMORY_MB"):
+        monkeypatch.setenv(name, "3")
+    assert mistyped_variables() == [
+        "TAILWATCH_STORE_RAW_DAYS is not a setting; did you mean TAILWATCH_STORE__RAW_DAYS?"
+    ]

@@ -1,6 +1,7 @@
 """Settings: flags overrule the environment, which overrules the TOML file."""
 
 import difflib
+import os
 import tomllib
 from collections.abc import Mapping
 from datetime import datetime
@@ -115,10 +116,10 @@ class Settings(BaseSettings):
         return Context(now, source, job or None, device or None, read=self.read, counters=self.counters, limits=limits)
 
 
-def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """A flag that is None was not given. A section's flags come as a dict."""
     try:
-        layers = [_read_toml(config) if config else {}, EnvSettingsSource(Settings)(), flags]
+        layers = [_read_toml(Path(config)) if config else {}, EnvSettingsSource(Settings)(), flags]
         merged: dict[str, Any] = {}
         for layer in layers:
             merged = _overlaid(merged, layer)
@@ -158,8 +159,16 @@ def _explained(error: ErrorDetails) -> str:
         return f"{key}: {message}" if key else message
     known = setting_names()
     leaf = str(error["loc"][-1])
-    close = [name for name in known if name.endswith(f".{leaf}")] or difflib.get_close_matches(key, known, 1)
+    close = [name for name in known if f".{name}".endswith(f".{leaf}")] or difflib.get_close_matches(key, known, 1)
     return f"{key} is not a setting" + (f"; did you mean {close[0]}?" if close else " (see docs/configuration.md)")
+
+
+def mistyped_variables() -> list[str]:
+    """Unlike a file's keys these cannot be refused: Kubernetes and others also set names with this prefix."""
+    known = [f"TAILWATCH_{name.upper().replace('.', '__')}" for name in setting_names()]
+    given = (name for name in os.environ if name.upper().startswith("TAILWATCH_") and name.upper() not in known)
+    close = {name: difflib.get_close_matches(name.upper(), known, 1, cutoff=0.93) for name in given}
+    return [f"{name} is not a setting; did you mean {meant[0]}?" for name, meant in close.items() if meant]
 
 
 def section_of(annotation: object) -> type[BaseModel] | None:

@@ -24,7 +24,7 @@ Frames = Mapping[str, pl.DataFrame]
 
 
 def read(
-    *paths: str | Path, job: str | None = None, device: str | None = None, config: Path | None = None
+    *paths: str | Path, job: str | None = None, device: str | None = None, config: str | Path | None = None
 ) -> dict[str, pl.DataFrame]:
     """Read files, folders or globs of any supported format into one frame a record. Bad rows raise a warning."""
     context = load_settings(config).context("", utc_now(), job=job, device=device)
@@ -34,7 +34,7 @@ def read(
     return {str(name): rows for name, rows in decoded.records.items()}
 
 
-def analyze(records: Frames, *, config: Path | None = None) -> Analysis:
+def analyze(records: Frames, *, config: str | Path | None = None) -> Analysis:
     """The incidents, regressions and events in frames that have the records' columns."""
     settings = load_settings(config)
     checked = _checked(records, settings.context("", utc_now()))
@@ -43,7 +43,7 @@ def analyze(records: Frames, *, config: Path | None = None) -> Analysis:
         return analysis_of(service)
 
 
-def compare(before: Frames, after: Frames, *, config: Path | None = None) -> Verdict:
+def compare(before: Frames, after: Frames, *, config: str | Path | None = None) -> Verdict:
     """Whether `after` is slower than `before`, and at which operations and sizes."""
     settings = load_settings(config)
     context = settings.context("", utc_now())
@@ -51,6 +51,8 @@ def compare(before: Frames, after: Frames, *, config: Path | None = None) -> Ver
 
 
 def _checked(frames: Frames, context: Context) -> Records:
+    if not isinstance(frames, Mapping):
+        raise InputError("give frames by their record's name, as `tailwatch.read(path)` returns them")
     if unknown := frames.keys() - RECORDS.keys():
         raise InputError(f"{unknown.pop()!r} is not a record; the records are {', '.join(RECORDS)}")
     given = [(record, frames[name]) for name, record in RECORDS.items() if name in frames]

@@ -13,7 +13,7 @@ from tailwatch.api.app import create_app
 from tailwatch.archive.bucket import ArchiveError
 from tailwatch.archive.keeper import Keeper
 from tailwatch.clock import Clock, utc_now
-from tailwatch.config import Settings
+from tailwatch.config import Settings, mistyped_variables
 from tailwatch.grafana import provision_at_start
 from tailwatch.logs import configure_logging
 from tailwatch.service import Service
@@ -47,6 +47,8 @@ def serve(
         )
         # The libraries' objects live as long as the process, and walking them would slow every full collection.
         gc.freeze()
+        for mistake in mistyped_variables():
+            log.warning(mistake)
         log.info("serving", url=settings.url, data=str(settings.data))
         _Server(config).run([listener])
 

@@ -138,3 +138,16 @@ def test_a_query_past_its_budget_is_refused(tmp_path):
             response = client.get("/api/v1/records/ports")
         assert response.status_code == 413
         assert f"limits.{next(iter(limits))}" in response.json()["detail"]
+
+
+def test_a_sender_may_say_how_its_file_is_to_be_read(service, client):
+    body = "time,device,port,drops\n01/02/2026 13:00,leaf1,swp1,1\n"
+    read = '{"timezone": "Europe/Berlin", "date_order": "day-first"}'
+    client.post("/api/v1/ingest", params={"read": read}, content=body).raise_for_status()
+    assert service.store.read("ports")["time"][0].isoformat() == "2026-02-01T12:00:00+00:00"
+    assert "timezone" in client.post("/api/v1/ingest", params={"read": '{"timezone": "Mars"}'}).json()["detail"]
+
+
+def test_a_date_as_the_end_of_a_range_stands_for_its_whole_day(client):
+    client.post("/api/v1/ingest", content="time,device,port,drops\n2026-02-01T13:00Z,leaf1,swp1,1\n")
+    assert len(client.get("/api/v1/records/ports?from=2026-02-01&to=2026-02-01").json()["items"]) == 1

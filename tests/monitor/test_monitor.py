@@ -2,10 +2,12 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from tailwatch.demo.simulator import Fabric, Fault, Scenario, Simulator, steady_jobs
 from tailwatch.monitor import rollups
 from tailwatch.monitor.monitor import Monitor, Stage
 from tailwatch_pipelines.executor import LocalExecutor
 from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.incidents.results import Incident
 from tests.support.rows import at, collectives, ordered, ports
 from tests.support.service import SetClock, open_service, store_records
 
@@ -91,3 +93,19 @@ def test_a_late_sample_in_a_folded_hour_is_counted_once(tmp_path):
         store_records(service, {"ports": ports([3000])})
         service.monitor.catch_up(only=["rollups"])
         assert port_rollups(service).select(pl.col("tx_bytes").sum()).item() == pytest.approx(3_000_000)
+
+
+def test_a_new_alias_revises_the_incidents(tmp_path):
+    fabric = Fabric.of_size(16)
+    records = Simulator(Scenario(fabric, steady_jobs(fabric), [Fault("pfc_storm", 150, 240)])).advance(300)
+    misspelt = {"links": records["links"].with_columns(pl.col("a_device", "b_device") + "-plan")}
+
+    def culprits(name, given, **settings):
+        with open_service(tmp_path / name, **settings) as service:
+            store_records(service, given)
+            service.monitor.catch_up()
+            return [incident.culprits for incident in service.store.results.overlapping("incidents", Incident)]
+
+    right = culprits("clean", records)
+    assert culprits("data", records | misspelt) != right
+    assert culprits("data", {}, identity={"device_patterns": {"(.+)-plan": r"\1"}}) == right

@@ -214,3 +214,10 @@ def test_the_inventory_command_goes_from_port_to_job_and_says_what_a_drain_touch
     behind = run("inventory", tmp_path, "--device", nic["switch"], "--port", nic["port"]).stdout
     assert behind.splitlines()[-1].split()[:3] == ["gpu-0-0", nic["nic"], "1"]
     assert f"Draining {nic['switch']} would touch 1 job" in run("inventory", tmp_path, "--drain", nic["switch"]).stdout
+
+
+def test_counters_in_another_time_zone_are_a_gap(tmp_path):
+    frame("collectives", RANKS).write_parquet(tmp_path / "collectives.parquet")
+    ports = pl.DataFrame({"time": [at(3600), at(3610)], "device": "leaf1", "port": "swp1", "drops": 0})
+    ports.write_parquet(tmp_path / "ports.parquet")
+    assert "ports begin 60 minutes after the collectives" in run("doctor", tmp_path).stdout

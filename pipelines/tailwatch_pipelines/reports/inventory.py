@@ -78,7 +78,8 @@ class Cluster:
             if any(end.peer_device == device for end in layout.uplinks(leaf))
         ]
         cabled = sorted({end.peer_device for end in ends} & layout.hosts, key=natural)
-        return Drain(at=self._time, device=device, jobs=jobs, hosts=cabled, leaves=leaves)
+        note = None if self._jobs_nics else "no job is known on any cabled host; load placements before relying on this"
+        return Drain(at=self._time, device=device, jobs=jobs, hosts=cabled, leaves=leaves, note=note)
 
     def _ends(self, device: str, port: str | None) -> Sequence[End]:
         cabled = [end[:2] for ends in self._layout.ends.values() for end in ends]

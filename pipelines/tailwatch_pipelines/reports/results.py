@@ -96,6 +96,7 @@ class Drain(BaseModel):
     hosts: list[str]
     # The leaves below it, as they would be without it.
     leaves: list[LeafCapacity]
+    note: str | None = None
 
 
 class Gap(BaseModel):

@@ -59,7 +59,8 @@ class AccessControl:
         offered = _offered_token(headers.get("authorization", ""))
         held = {name for name, token in self._tokens.items() if hmac.compare_digest(token, offered)}
         if not held:
-            return _refused(401, "send a token as `Authorization: Bearer ...`; commands read TAILWATCH_TOKEN")
+            fault = "this token is not the service's" if offered else "send a token as `Authorization: Bearer ...`"
+            return _refused(401, f"{fault}; commands read TAILWATCH_TOKEN")
         if held & {"token", _lesser_token_for(path, reads)}:
             return None
         return _refused(403, "this token may not do that")

@@ -64,6 +64,7 @@ class Monitor:
         self._analyses = analyses
         # Also held by whatever else rewrites the analyses' summaries.
         self.turn = threading.Lock()
+        self._has_begun = False
         self._rests_until: dict[str, float] = {}
         self._last_serial, self._last_input = -1, 0.0
         self.last_turn_seconds: dict[str, float] = {}
@@ -71,7 +72,7 @@ class Monitor:
     def catch_up(self, only: Sequence[str] | None = None) -> None:
         """Bring every result up to date with all that is stored. An analysis's failure is raised."""
         with self.turn:
-            goal = self._store.journal.goal(self._store.watermark)
+            goal = self._goal()
             for analysis in self._analyses:
                 if only is None or analysis.name in only:
                     self._run(analysis, goal)
@@ -79,7 +80,7 @@ class Monitor:
     def tick(self) -> None:
         """Run the analyses that have rested. One that fails is reported, and gets the same changes again."""
         with self.turn:
-            goal = self._store.journal.goal(self._store.watermark)
+            goal = self._goal()
             paused = self._input_has_paused(goal)
             for analysis in self._analyses:
                 rested = time.monotonic() >= self._rests_until.get(analysis.name, 0)
@@ -90,6 +91,15 @@ class Monitor:
     def analysed(self) -> Place:
         """How far the slowest analysis has come."""
         return self._store.journal.slowest([analysis.name for analysis in self._analyses])
+
+    def _goal(self) -> Place:
+        store = self._store
+        if not self._has_begun:
+            store.journal.renaming(
+                self._settings.identity.model_dump_json(exclude_defaults=True).encode(), store.clock()
+            )
+            self._has_begun = True
+        return store.journal.goal(store.watermark)
 
     def _reachable(self, analysis: Stage, goal: Place) -> Place:
         if analysis.after is None or f"analysis {analysis.after}" in self._health.problems():

@@ -13,7 +13,7 @@ from tailwatch_pipelines.history import ALWAYS, EARLIEST, Span, merge_spans
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records
 
 MINUTE = timedelta(minutes=1)
-_PLACES = "journal/"
+_PLACES, _NAMING = "journal/", "identity/basis"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -70,6 +70,15 @@ class Journal:
                 self.serial + 1, now,
             )  # fmt: skip
         self.serial += 1
+
+    def renaming(self, basis: bytes, now: datetime) -> None:
+        """Rules for names change every join as new cabling does, so all cabling is news when `basis` differs."""
+        with self._database.write_lock:
+            if self._state.get(_NAMING) not in (None, basis):
+                with self._database.writing() as session:
+                    session.run("INSERT INTO journal VALUES (?, 'links', NULL, ?)", self.serial + 1, now)
+                self.serial += 1
+            self._state.put(_NAMING, basis)
 
     def goal(self, watermark: Callable[[], datetime | None]) -> Place:
         """The place that a reader reaches by reading all that is stored now."""

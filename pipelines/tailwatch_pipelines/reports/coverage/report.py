@@ -56,6 +56,7 @@ def coverage(
     offset_hosts = {gap.device for gap in offsets if gap.device}
     gaps = [
         *_absent(history, windows),
+        *(_apart(history) if ranks.height else ()),
         *(
             gap
             for gap in source_gaps(sources, measured, now, thresholds)
@@ -92,3 +93,18 @@ def _absent(history: History, windows: Mapping[RecordName, Span]) -> Iterator[Ga
     for record, (consequence, fix) in WITHOUT.items():
         if history.read("links").is_empty() if record == "links" else record not in windows:
             yield Gap(kind=f"no_{record}", message=consequence, fix=fix)
+
+
+def _apart(history: History) -> Iterator[Gap]:
+    """Local time taken for UTC puts one collector's samples hours away from the jobs."""
+    jobs = history.extent("collectives")
+    for record in EXAMINED[:2]:
+        if jobs and (own := history.extent(record)) and (own.end < jobs.start or jobs.end < own.start):
+            minutes = (own.start - jobs.start).total_seconds() / 60
+            if abs(minutes) >= 1:
+                yield Gap(
+                    kind="no_overlap",
+                    message=f"the samples of {record} begin {abs(minutes):,.0f} minutes "
+                    f"{'after' if minutes > 0 else 'before'} the collectives, and never overlap them",
+                    fix="Check the collectors' clocks and time zones; `read.timezone` applies to times with no offset.",
+                )

@@ -5,12 +5,14 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import ValidationError
 
 from tailwatch.api.dependencies import ServiceDep
 from tailwatch.api.limits import telemetry_body
 from tailwatch.ingest.batching import Receipt
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats import registry
+from tailwatch_pipelines.formats.options import ReadOptions
 
 router = APIRouter(tags=["ingest"])
 
@@ -30,6 +32,7 @@ async def ingest(
     device: Name = None,
     name: Annotated[Name, Query(description="The file's path, for messages and for what its name tells.")] = None,
     line_offset: Annotated[int, Query(ge=0, lt=2**48, description="Lines of that file before this body.")] = 0,
+    read: Annotated[Name, Query(description='Overrules `[read]`, as JSON: `{"timezone": "Europe/Berlin"}`.')] = None,
 ) -> Receipt:
     """Answers 200 once the rows are on disk, and 400 when nothing in the body is readable."""
     known = [candidate.name for candidate in registry.FORMATS]
@@ -37,7 +40,17 @@ async def ingest(
         raise InputError(f"`format` is one of {', '.join(known)}")
     body = await telemetry_body(request, service)
     context = replace(service.ingestor.context(name or "request", job=job, device=device), line_offset=line_offset)
+    if read:
+        context = replace(context, read=_overruled(context.read, read))
     receipt = await service.ingestor.ingest(body, context, partial(registry.decode, format=format or None))
     if receipt.rejected and not receipt.accepted:
         response.status_code = 400
     return receipt
+
+
+def _overruled(options: ReadOptions, text: str) -> ReadOptions:
+    try:
+        return options.model_copy(update=ReadOptions.model_validate_json(text).model_dump(exclude_unset=True))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"`read`: {' '.join(map(str, fault['loc']))} {fault['msg']}") from None

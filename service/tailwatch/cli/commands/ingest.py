@@ -55,13 +55,19 @@ def ingest(
 def _send(
     paths: list[str], url: str, settings: "Settings", names: dict[str, str | None], format: str | None
 ) -> "Receipt":
-    """The bytes go as they are, so the service's own settings read them and it keeps what it rejects."""
+    """The bytes go as they are, so the service keeps what it rejects. Of our settings, `[read]` goes along."""
     from tailwatch.cli.client import Client
+    from tailwatch.cli.output import warn
     from tailwatch.ingest.batching import Receipt
     from tailwatch.ingest.files import read_pieces
     from tailwatch_pipelines.errors import InputError
 
+    if settings.counters.model_fields_set:
+        warn("[counters] is not sent along; the service reads counters by its own settings")
+    if settings.read.model_fields_set:
+        names = {**names, "read": settings.read.model_dump_json(exclude_unset=True)}
     total = Receipt()
+    rest = "\nThe files before it were sent, and those after it were not." if len(paths) > 1 else ""
     with Client(url, "INGEST") as client:
         for piece in read_pieces(paths, settings.limits.for_decoders, format):
             params = {**names, "name": piece.source, "line_offset": piece.line_offset, "format": piece.format}
@@ -71,6 +77,6 @@ def _send(
                 raise InputError(f"{piece.source}: {answer.get('detail', 'the answer is no receipt')}")
             receipt = Receipt.model_validate(answer)
             if response.is_error and not (piece.in_folder or piece.line_offset):
-                raise InputError(receipt.errors[0])
+                raise InputError(f"{receipt.errors[0]}{rest}")
             total += receipt
     return total

@@ -84,7 +84,8 @@ def _print_drain(touched: "Drain") -> None:
     from tailwatch_pipelines.reports.capacity import ratio_text
     from tailwatch_pipelines.reports.wording import counted, listed
 
-    say(f"Draining {touched.device} would touch {counted(len(touched.jobs), 'job')}.", "bold")
+    outcome = f": {touched.note}" if touched.note else f" would touch {counted(len(touched.jobs), 'job')}"
+    say(f"Draining {touched.device}{outcome}.", "bold")
     effects = {"attached": "has NICs on it", "transit": "may send through it"}
     if touched.jobs:
         print_table(
