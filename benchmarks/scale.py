@@ -13,7 +13,7 @@ from benchmarks.measure import memory_mib, require, row, table
 from tailwatch.demo.simulator import Fault
 
 SECONDS, STEP_SECONDS, PACE = 360, 10, 2
-STORM = Fault("pfc_storm", start=240, host=5, severity=0.9)
+STORM = Fault("pfc_storm", start=200, host=5, severity=0.9)
 ROWS_A_REQUEST = 25_000
 # The panels of the overview and fabric dashboards over the last 15 minutes, refreshed every 10 s of the data's time.
 PANELS = ("summary", "incidents", "lost", "collectives", "gpus", "fabric", "worst-ports", "port", "rails", "uplinks")
@@ -21,7 +21,16 @@ PANELS = ("summary", "incidents", "lost", "collectives", "gpus", "fabric", "wors
 
 def run(folder, sizes="1024,10240,16384"):
     sizes = [int(size) for size in sizes.split(",")]
-    table("GPUs", "dashboards", "speed kept", "CPU s per data s", "answer to a step, s", "peak MiB", "incident")
+    table(
+        "GPUs",
+        "dashboards",
+        "speed kept",
+        "CPU s per data s",
+        "answer to a step, s",
+        "peak MiB",
+        "incident",
+        "found after, data s",
+    )
     for gpus in sizes:
         steps, rows = _prepared(folder, gpus)
         for dashboards in (False, True) if gpus == sizes[-1] else (False,):
@@ -45,24 +54,28 @@ def _prepared(folder, gpus):
 
 
 def _play(server, steps, rows, dashboards):
-    cpu, started, sending = server.cpu_seconds(), time.monotonic(), 0.0
+    cpu, started, sending, found = server.cpu_seconds(), time.monotonic(), 0.0, None
     with _refreshing(server, dashboards):
         for number, paths in enumerate(steps):
             time.sleep(max(started + number * STEP_SECONDS / PACE - time.monotonic(), 0))
             sending -= time.monotonic()
             server.send("any", (path.read_bytes() for path in paths))
             sending += time.monotonic()
+            if not found and server.client.get("/api/v1/incidents").json()["items"]:
+                found = time.monotonic()
         kept = min(SECONDS / (time.monotonic() - started), PACE)
     server.settle()
     spent, stored = server.cpu_seconds() - cpu, server.status()["rows"]
     require(all(stored[record] == count for record, count in rows.items()), f"sent {rows}, stored {stored}")
     incidents = server.client.get("/api/v1/incidents").json()["items"]
+    late = f"{(found - started) * PACE - STORM.start:.0f}" if found else "after the end"
     return (
         f"{kept:.2f}x",
         f"{spent / SECONDS:.2f}",
         f"{sending / len(steps):.2f}",
         f"{memory_mib(server.pid):,.0f}",
         ", ".join(incident["cause"] for incident in incidents) or "none",
+        late,
     )
 
 

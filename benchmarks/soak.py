@@ -1,4 +1,4 @@
-"""Thirty days of a simulated cluster on a fast clock, with default retention: memory and disk by day."""
+"""Thirty days of a simulated cluster on a fast clock: memory and disk by day."""
 
 import os
 from datetime import UTC, datetime
@@ -12,14 +12,16 @@ DAY, STEP_SECONDS = 86_400, 2 * 3600
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
 
-def run(folder, days="30"):
-    days, fabric = int(days), Fabric.of_size(16)
+def run(folder, argument="30"):
+    """`soak=12,2,4` runs 12 days, and keeps samples for 2 and results for 4."""
+    days, *kept = map(int, argument.split(","))
+    fabric, retention = Fabric.of_size(16), dict(zip(("raw_days", "results_days"), kept, strict=False))
     jobs = churning_jobs(fabric, days * DAY, mean_life_seconds=6 * 3600)
     faults = [Fault("pfc_storm", day * DAY + 40_000, day * DAY + 40_600, host=day % 4) for day in range(days)]
     sampling = Sampling(ports_seconds=30, gpus_seconds=30, timings=False)
     simulator, clock = Simulator(Scenario(fabric, jobs, faults, sampling=sampling, start=START)), SetClock(START)
     table("day", "rows stored", "sealed MB", "DuckDB file MB", "resident MiB", "incidents")
-    with open_service(folder, clock) as service:
+    with open_service(folder, clock, store=retention) as service:
         for day in range(1, days + 1):
             for _ in range(DAY // STEP_SECONDS):
                 clock.advance(seconds=STEP_SECONDS)

@@ -41,7 +41,7 @@ def test_every_command_in_the_manual_parses():
     for page in PAGES:
         script = "\n".join(blocks(page, "sh", "console")).replace("\\\n", " ")
         examples = re.findall(r"Examples?: `(.*?)`", page.read_text())
-        for line in re.split(r"\n|\$\(|\) &&", "\n".join([script, *examples])):
+        for line in re.split(r"\n|\$\((?=tailwatch)|\) &&", "\n".join([script, *examples])):
             if call := re.search(r"(?<!exec)(?:^|[ /])tailwatch ([a-z].*?)(?: [|>&#].*)?$", line):
                 name, *arguments = shlex.split(call[1])
                 parser = commands[name].make_context(name, [], resilient_parsing=True)

@@ -3,8 +3,23 @@
 import numpy as np
 import polars as pl
 import pytest
+from typer.testing import CliRunner
 
-from tests.incidents.clusters import at, during, gpu, incidents_of, links, origin, port, ring, seconds_of, stack
+from tailwatch.cli.main import app
+from tailwatch.demo.simulator import Fault
+from tests.incidents.clusters import (
+    at,
+    during,
+    gpu,
+    incidents_of,
+    links,
+    origin,
+    port,
+    ring,
+    seconds_of,
+    simulate,
+    stack,
+)
 
 HOSTS = ["a", "b", "c", "d"]
 STAR = links(*((host, "mlx5_0", "leaf", f"to-{host}") for host in HOSTS))
@@ -132,3 +147,20 @@ def test_the_tail_of_inference_latency_is_an_incident_though_its_middle_stays():
     assert (incident.jobs, incident.cause) == (["chat"], "unexplained")
     assert (seconds_of(incident.start), seconds_of(incident.end)) == pytest.approx((150, 270), abs=10)
     assert incident.slowdown < 1.1
+
+
+def test_nothing_is_ruled_out_while_some_of_the_jobs_hosts_are_missing_from_the_cabling():
+    _, records = simulate(Fault("pfc_storm", 150, 240, host=1), without=("placements", "gpus", "timings"))
+    [right] = incidents_of(records)
+    host = right.culprits[0].device
+    records["collectives"] = records["collectives"].with_columns(pl.col("host").replace(host, "other-name"))
+    notes = [(one.ruled_out, one.not_checked) for one in incidents_of(records) if "other-name" in str(one.not_checked)]
+    assert notes
+    assert not any(note.startswith("pfc_storm") for ruled_out, _ in notes for note in ruled_out)
+
+
+def test_analyze_warns_of_a_job_that_stops_where_a_hang_cannot_be_told_from_an_end(tmp_path):
+    stack(ring(["a", "b"], 100, job="stops"), ring(["c", "d"], 400)).write_parquet(tmp_path / "collectives.parquet")
+    said = CliRunner().invoke(app, ["analyze", str(tmp_path)]).stderr
+    assert "stops sent nothing after 00:01:40" in said
+    assert "train" not in said

@@ -1,5 +1,6 @@
 """What a diagnosis ruled out, and what it could not check."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import polars as pl
@@ -40,6 +41,7 @@ def network_checks(
         near = [*hosts, *leaves, *(device for device in switches if not topology.is_host(device))]
         ports = ports.filter(pl.col("device").is_in(near))
     ruled_out, not_checked = [], []
+    blind = list(_blind_spots(contrast, topology, hosts, leaves)) if leaves else []
     stuck = ports.filter("saturated").select(pl.concat_str("device", "port", separator=" ")).to_series().to_list()
     if stuck:
         not_checked.append(f"counters are stuck at their largest value on {listed(stuck)}: their rates are unknown")
@@ -50,7 +52,9 @@ def network_checks(
             not_checked.append(f"{check.cause}: no {check.lacking} before and during the slowdown")
         elif check.cause not in suspected:
             where = f"{measured:,} of the {ports.height:,} ports near the job" if leaves else f"{measured:,} ports"
-            ruled_out.append(f"{check.cause}: {check.clear} (checked on {where})")
+            (not_checked if blind else ruled_out).append(
+                f"{check.cause}: {check.clear} ({'but only ' if blind else ''}checked on {where})"
+            )
     if ports["tx_bytes"].count() and not ports["ecn_marked"].count() and not ports["xmit_wait"].count():
         not_checked.append("ECN marks are not collected")
     if not hosts:
@@ -59,4 +63,14 @@ def network_checks(
         not_checked.append(
             "no cabling for the job's hosts: paths cannot be followed, so a switch port is only a suspect"
         )
-    return ruled_out, not_checked
+    return ruled_out, [*blind, *not_checked]
+
+
+def _blind_spots(contrast: Contrast, topology: Topology, hosts: set[str], leaves: Collection[str]) -> Iterator[str]:
+    """Mostly one device under two names."""
+    advice = "`tailwatch doctor` lists the names that do not join"
+    if uncabled := sorted(host for host in hosts if not topology.ports_of(host)):
+        yield f"the cabling lacks {listed(uncabled)}, on which the job runs, so a fault there is missed; {advice}"
+    reporting = set(contrast.frame["device"].unique())
+    if reporting.intersection(leaves) and (silent := sorted(set(leaves) - reporting)):
+        yield f"the job uses {listed(silent)}, with no counters, so a victim may pass for the origin; {advice}"

@@ -149,7 +149,7 @@ def _pace_evidence(episode: Episode, job: JobRows, profile: ranks.Profile) -> li
     summary = f"The {what} of {episode.job} took {ratio:.2f} times as long as the same ones just before"  # type: ignore[str-bytes-safe]
     summary += f" (mean {duration(now)}, against {duration(was)})"
     if profile.network_share is not None:
-        summary += f"; {min(max(profile.network_share, 0), 1):.0%} of the added time is transfer, and the rest waiting"
+        summary += f"; {min(max(profile.network_share, 0), 1):.0%} of the added time is transfer rather than waiting"
     series = idling.series_of(slowness, f"{episode.job}: {what} over baseline", "collectives", "ratio")
     evidence = [Evidence(summary=summary, series=[series])]
     worst = max((group.rise or 0 for group in profile.groups), default=0)

@@ -36,7 +36,10 @@ def report(cluster: Cluster, id: str) -> tuple[Incident, Roster]:
     slowdowns = [ratio for _, ratio in costs.values() if ratio]
     stalled = any(part.case.episode.kind == "stall" for part in cluster.parts)
     witnesses = _witnesses(cluster, sorted(jobs, key=lambda job: -costs[job][0])[:JOBS_WITH_EVIDENCE])
-    effect = "stopped" if stalled or not slowdowns else f"slowed up to {max(slowdowns):.2f} times"
+    traced = any(part.case.episode.source == COLLECTIVES for part in cluster.parts)
+    # A step grows by less than its collectives do, so the figure says which it is of.
+    most = f"{'collectives ' if traced else ''}{'up to ' if len(jobs) > 1 else ''}x{max(slowdowns, default=1):.2f}"
+    effect = "stopped" if stalled or not slowdowns else f"slowed ({most})"
     ruled_out = [note for note in witnesses[0].case.diagnosis.ruled_out if all(_clears(one, note) for one in witnesses)]
     incident = Incident(
         id=id,

@@ -6,23 +6,25 @@ from datetime import datetime
 
 from tailwatch.cli.output import print_table, say
 from tailwatch_pipelines.incidents.results import Culprit, Event, Incident
+from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 
 EVENTS_SHOWN = 10
 
 
 def print_incident(incident: Incident) -> None:
     say(f"{incident.cause}: {incident.summary}" if incident.summary else incident.cause, "bold red")
-    slowdown = f", collectives {incident.slowdown:.2f}x as long" if incident.slowdown else ""
     hours = incident.lost_gpu_seconds / 3600
     lines = [
+        ("id", incident.id),
         ("when", _period(incident.start, incident.end)),
-        ("jobs", ", ".join(incident.jobs) + slowdown),
+        ("jobs", ", ".join(incident.jobs)),
         ("cost", f"{incident.lost_gpu_seconds:,.0f} GPU-seconds ({hours:,.2f} GPU-hours)"),
         ("confidence", f"{incident.confidence:.0%}"),
         *((culprit.role, _place(culprit)) for culprit in incident.culprits),
         *(("evidence", evidence.summary) for evidence in incident.evidence),
         *(("ruled out", text) for text in incident.ruled_out),
         *(("not checked", text) for text in incident.not_checked),
+        *(("next", text) for text in RUNBOOKS[incident.cause].check),
     ]
     previous = None
     for label, text in lines:

@@ -8,6 +8,7 @@ import polars as pl
 
 from tailwatch.monitor.pace import keep_for
 from tailwatch.monitor.pieces import HOUR, INSTANT, MINUTE, floor_to, pieces
+from tailwatch.monitor.recabling import recabling
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.fabric.events.gpus import GPU_COLUMNS, gpu_signs
 from tailwatch_pipelines.fabric.events.ports import PORT_COLUMNS, port_signs
@@ -30,14 +31,16 @@ RECABLED_ROWS = 20_000_000
 LONGEST_STEP = 6 * HOUR
 
 
-def update(tick: Tick, scene: Scene, recabled: list[Span]) -> None:
-    redone = [span for record in SIGNS for span in _update_signs(tick, scene, record, recabled)]
-    todo = merge_spans(redone, PAST)
-    events: dict[str, Event | None] = {}
-    while todo:
-        todo = _replay(tick, todo, events)
-    tick.store.results.put(EVENTS, filter(None, events.values()))
-    tick.store.results.delete(EVENTS, [id for id, event in events.items() if event is None])
+def update(tick: Tick) -> None:
+    scene = Scene(tick.history, tick.watermark, tick.settings.incidents, tick.executor)
+    with recabling(tick, EVENTS) as recabled:
+        redone = [span for record in SIGNS for span in _update_signs(tick, scene, record, recabled)]
+        todo = merge_spans(redone, PAST)
+        events: dict[str, Event | None] = {}
+        while todo:
+            todo = _replay(tick, todo, events)
+        tick.store.results.put(EVENTS, filter(None, events.values()))
+        tick.store.results.delete(EVENTS, [id for id, event in events.items() if event is None])
 
 
 def _update_signs(tick: Tick, scene: Scene, record: RecordName, recabled: list[Span]) -> list[Span]:

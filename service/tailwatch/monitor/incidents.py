@@ -1,13 +1,13 @@
-"""Keeps events and incidents up to date. Each step redoes only what the new rows can have changed."""
+"""Keeps incidents up to date. Each step redoes only what the new rows can have changed."""
 
-import hashlib
 from datetime import timedelta
 
-from tailwatch.monitor import events, pace
+from tailwatch.monitor import pace
 from tailwatch.monitor.casebook import CASES, Casebook, Revision
 from tailwatch.monitor.pieces import INSTANT, overlap
+from tailwatch.monitor.recabling import recabling
 from tailwatch.monitor.tick import Tick
-from tailwatch_pipelines.history import ALWAYS, LATEST, Span, merge_spans
+from tailwatch_pipelines.history import Span, merge_spans
 from tailwatch_pipelines.incidents.assembly import assemble
 from tailwatch_pipelines.incidents.cases import Case
 from tailwatch_pipelines.incidents.episodes import moment
@@ -16,36 +16,20 @@ from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.incidents.scene import Scene
 
 INCIDENTS, ROSTERS = "incidents", "incident_rosters"
-CABLING = "incidents/cabling"
 
 
 def update(tick: Tick) -> None:
-    cabling, recabled = _recabled(tick)
     scene = Scene(tick.history, tick.watermark, tick.settings.incidents, tick.executor)
-    events.update(tick, scene, recabled)
-    replaced = pace.replaced_spans(tick)
-    repaced = pace.summarise(tick, replaced)
-    casebook = Casebook(tick, scene, [*recabled, *replaced, *repaced])
-    for stretch in pace.follow(tick, repaced):
-        casebook.note(stretch)
-    revisions = casebook.revisions()
-    _reassemble(tick, revisions)
-    casebook.save(revisions)
-    pace.finish(tick)
-    if cabling:
-        tick.store.state.put(CABLING, cabling)
-
-
-def _recabled(tick: Tick) -> tuple[bytes | None, list[Span]]:
-    """The cabling's fingerprint if it is new, and the time that it bears on. Discovery that repeats itself changes
-    nothing, but a link that was never seen before also stands in for the past."""
-    if "links" not in tick.changed and "settings" not in tick.changed:
-        return None, []
-    links = tick.history.read("links").drop("time").unique()
-    fingerprint = hashlib.sha256(links.sort(links.columns).write_csv().encode()).digest()
-    if links.height and fingerprint != tick.store.state.get(CABLING):
-        return fingerprint, [ALWAYS]
-    return None, [Span(span.start, LATEST) for span in tick.changed.get("links", [])[:1]]
+    with recabling(tick, INCIDENTS) as recabled:
+        replaced = pace.replaced_spans(tick)
+        repaced = pace.summarise(tick, replaced)
+        casebook = Casebook(tick, scene, [*recabled, *replaced, *repaced])
+        for stretch in pace.follow(tick, repaced):
+            casebook.note(stretch)
+        revisions = casebook.revisions()
+        _reassemble(tick, revisions)
+        casebook.save(revisions)
+        pace.finish(tick)
 
 
 def _reassemble(tick: Tick, revisions: list[Revision]) -> None:

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+MOST_STOPS = 10
+
 
 @app.command()
 def analyze(
@@ -34,9 +36,9 @@ def analyze(
         raise typer.BadParameter("give either PATH... or --archive URL")
     if (start or end) and not archive:
         raise typer.BadParameter("--from and --to need --archive URL")
-    from tailwatch.analysis import analysis_of
+    from tailwatch.analysis import analysis_of, unaccounted_stops
     from tailwatch.archive.reading import archived
-    from tailwatch.cli.output import console, print_json
+    from tailwatch.cli.output import console, print_json, warn
     from tailwatch.config import load_settings
     from tailwatch.offline import loaded
     from tailwatch.spans import span_between
@@ -46,6 +48,8 @@ def analyze(
         with console(stderr=True).status("Analysing"):
             analysis = analysis_of(service)
         rows = service.store.row_counts()
+        for name, last in unaccounted_stops(service, analysis.incidents)[:MOST_STOPS]:
+            warn(f"{name} sent nothing after {last:%H:%M:%S} UTC; without GPU activity a hang looks like an end")
         if html:
             from tailwatch.web.report import write_report
 
