@@ -31,7 +31,7 @@ class Service:
         self.store = Store(settings.data, settings.store, clock, self.bucket)
         try:
             if self.bucket is None and self.store.state.get(ARCHIVE_CLAIM):
-                raise InputError(f"{settings.data} keeps its samples in an archive; name it (--archive, archive.url)")
+                raise InputError(f"{settings.data} keeps its samples in an archive; name it as archive.url")
             self._ray = RayExecutor(settings.ray, self.health) if settings.executor == "ray" else None
         except BaseException:
             self.store.close()

@@ -26,7 +26,7 @@ def worker(log, kafka, topic, env):
         return json.loads(lines[-1])["partitions"] if lines and lines[-1].endswith("\n") else []
 
     command = [TAILWATCH, "worker", "--kafka", kafka.servers, "--topic", topic]
-    with running(command, log, env=os.environ | {"TAILWATCH_ARCHIVE__GROUP": topic} | env) as process:
+    with running(command, log, env=os.environ | env) as process:
         process.partitions, process.log = partitions, log
         yield process
 

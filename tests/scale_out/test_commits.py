@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tailwatch.archive import commits
-from tailwatch.archive.bucket import FORMAT_FILE, ArchiveError, prepare
+from tailwatch.archive.bucket import FORMAT_FILE, ArchiveError, FolderBucket, own_group, prepare
 from tailwatch.archive.commits import CommitLog, FencedError
 from tailwatch.store.batch import Batch
 from tailwatch.transports.kafka.messages import Position
@@ -112,3 +112,18 @@ def test_a_later_format_is_refused(tmp_path):
     (tmp_path / FORMAT_FILE).write_text('{"format": 2}')
     with pytest.raises(InputError, match="upgrade Tailwatch"):
         bucket_of({"url": str(tmp_path)})
+
+
+def test_each_archive_has_its_own_group_by_whatever_path_it_is_reached(tmp_path):
+    (tmp_path / "mount").symlink_to(tmp_path / "a")
+    buckets = [FolderBucket(tmp_path / name) for name in ("a", "mount", "b")]
+    for bucket in buckets:
+        prepare(bucket)
+    first, again, other = map(own_group, buckets)
+    assert first == again != other
+
+
+def test_a_folder_of_other_files_does_not_become_an_archive(tmp_path):
+    (tmp_path / "ports.csv").touch()
+    with pytest.raises(InputError, match="holds other files"):
+        prepare(FolderBucket(tmp_path))

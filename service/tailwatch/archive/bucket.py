@@ -70,11 +70,22 @@ def is_archive(bucket: Bucket) -> bool:
 
 def prepare(bucket: Bucket) -> None:
     """Make the place an archive if it is none, and prove that it can fence a writer."""
-    marker = json.dumps({"format": FORMAT_VERSION}).encode()
+    marker = json.dumps({"format": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}).encode()
+    # Looked at first, since a rival may be making it an archive now.
+    foreign = isinstance(bucket, FolderBucket) and bucket.holds_files()
     if not is_archive(bucket):
+        if foreign:
+            raise InputError(f"{bucket.url} holds other files, and is no archive; name an empty or new folder")
         bucket.create(FORMAT_FILE, marker)
     if bucket.create(FORMAT_FILE, marker):
         raise InputError(f"{bucket.url} ignores conditional writes (If-None-Match), without which rows could be lost")
+
+
+def own_group(bucket: Bucket) -> str:
+    """A prepared archive's consumer group, which is the same by whatever path the archive is reached."""
+    if (marker := bucket.read(FORMAT_FILE)) is None:
+        raise ArchiveError(f"the archive at {bucket.url} has disappeared")
+    return f"tailwatch-{json.loads(marker)['id']}"
 
 
 class FolderBucket:
@@ -83,6 +94,10 @@ class FolderBucket:
         self._folder = folder
         self._shelf = LocalShelf(folder)
         self._was_there = False
+
+    def holds_files(self) -> bool:
+        with self._reaching():
+            return any(path.is_file() and path.name[0] != "." for path in self._folder.glob("*"))
 
     def write(self, name: str, fill: Callable[[BinaryIO], object]) -> int:
         with self._reaching():

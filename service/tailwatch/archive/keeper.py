@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import structlog
 
 from tailwatch.archive import catalog as catalogs
-from tailwatch.archive.bucket import ArchiveError, Bucket, prepare
+from tailwatch.archive.bucket import ArchiveError, Bucket, is_archive, prepare
 from tailwatch.archive.catalog import Catalog
 from tailwatch.archive.commits import CommitLog
 from tailwatch.archive.follower import Follower
@@ -52,6 +52,8 @@ class Keeper:
                         f"{self._store.folder} holds sealed files of its own; move them first: tailwatch archive "
                         f"--data {self._store.folder} --archive {self._bucket.url}"
                     )
+                if self._store.state.get(ARCHIVE_CLAIM) and not is_archive(self._bucket):
+                    self._check_owner(None)
                 prepare(self._bucket)
                 newest = catalogs.newest_catalog(self._bucket)
                 if take_over and newest and not self._owns(newest):

@@ -24,8 +24,8 @@ class ArchiveOptions(Options):
     """Its secret. Set it as `TAILWATCH_ARCHIVE__SECRET_KEY`, or use `secret_key_file`."""
     secret_key_file: FilePath | None = None
     """A file that holds `secret_key`."""
-    group: str = "tailwatch"
-    """The workers' Kafka consumer group. Each archive needs its own."""
+    group: str | None = None
+    """The workers' Kafka consumer group. By default `tailwatch-` and the archive's id. Archives cannot share one."""
     poll_seconds: PositiveFloat = 0.2
     """How often the service looks for the workers' next commit. It is one small request."""
     timeout_seconds: PositiveFloat = 30

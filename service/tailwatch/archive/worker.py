@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 import structlog
 
-from tailwatch.archive.bucket import ArchiveError, Bucket, open_bucket, prepare
+from tailwatch.archive.bucket import ArchiveError, Bucket, open_bucket, own_group, prepare
 from tailwatch.archive.commits import CommitLog, FencedError, Positions
 from tailwatch.clock import utc_now
 from tailwatch.config import Settings
@@ -47,12 +47,14 @@ async def _until_signalled(settings: Settings, bucket: Bucket) -> None:
 
 async def consume(settings: Settings, bucket: Bucket) -> None:
     sink = ArchiveSink(settings, bucket)
-    # The consumer logs its own problems, and a worker has no other place to show them.
-    consumer = Consumer(settings.kafka, sink, lambda problem: None, settings.archive.group)
-    log.info("working", archive=bucket.url, group=settings.archive.group, topics=settings.kafka.topics)
+    consumer = None
     while True:
         try:
-            await sink.open()
+            group = await sink.open()
+            if consumer is None:
+                # It logs its own problems, and a worker has no other place to show them.
+                consumer = Consumer(settings.kafka, sink, lambda problem: None, group)
+                log.info("working", archive=bucket.url, group=group, topics=settings.kafka.topics)
             await consumer.run()
         except FencedError as error:
             log.warning("a batch was dropped, and reading resumes at the archive's offsets", reason=str(error))
@@ -63,12 +65,15 @@ async def consume(settings: Settings, bucket: Bucket) -> None:
 class ArchiveSink:
     def __init__(self, settings: Settings, bucket: Bucket) -> None:
         self._bucket = bucket
+        self._group = settings.archive.group
         self._log = CommitLog(bucket)
         self._decoder = MessageDecoder(settings)
         self._problem: str | None = None
 
-    async def open(self) -> None:
+    async def open(self) -> str:
+        """Gives the consumer group to join."""
         await self._reaching(lambda: prepare(self._bucket))
+        return self._group or await self._reaching(lambda: own_group(self._bucket))
 
     async def positions(self, partitions: Collection[Partition]) -> dict[Partition, Position]:
         _, positions = await self._reaching(self._log.newest)

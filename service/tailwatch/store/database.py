@@ -67,7 +67,7 @@ class Database:
             self._connection = self._connect()
         except duckdb.Error as error:
             if "lock" in str(error).lower():
-                raise InputError(f"{folder} is in use by a running service; reach it with --url instead") from error
+                raise InputError(f"{folder} is in use by a running service; stop it, or reach it with --url") from error
             raise InputError(f"{self.path} cannot be opened: {error}") from error
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
