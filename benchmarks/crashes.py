@@ -62,7 +62,7 @@ def crash_and_compare(folder, broker, kills):
     with _alive(folder, broker, topic, kills) as (_, client):
         feed.send(client, until=len(slices), pause=0)
         wait_for(lambda: _has_analysed(client, records["ports"].height), 240)
-    return {"kills": kills, "during a request": mid_request, **_compare(folder, records, kills)}
+    return {"kills": kills, "with input waiting": mid_request, **_compare(folder, records, kills)}
 
 
 class _Feed:

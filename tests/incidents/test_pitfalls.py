@@ -164,3 +164,9 @@ def test_analyze_warns_of_a_job_that_stops_where_a_hang_cannot_be_told_from_an_e
     said = CliRunner().invoke(app, ["analyze", str(tmp_path)]).stderr
     assert "stops sent nothing after 00:01:40" in said
     assert "train" not in said
+
+
+@pytest.mark.parametrize(("ratio", "seconds", "incidents"), [(1.15, 55, 0), (1.15, 120, 1), (1.5, 55, 1)])
+def test_a_faint_slowdown_with_no_cause_must_last_longer_than_a_clear_one(ratio, seconds, incidents):
+    rows = ring(["a", "b"], 400, transfer=during(200, 200 + seconds, 0.2 * ratio, 0.2))
+    assert len(incidents_of({"collectives": rows})) == incidents

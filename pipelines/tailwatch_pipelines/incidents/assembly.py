@@ -207,4 +207,5 @@ def _is_worth_reporting(cluster: Cluster, limits: IncidentThresholds) -> bool:
     lasted = max((part.case.episode.last_slow for part in clear), default=0) - min(
         (part.start for part in clear), default=0
     )
-    return bool(clear) and lasted >= limits.least_unexplained_seconds
+    is_faint = all(part.rise < 2 * limits.least_unexplained_rise for part in clear)
+    return bool(clear) and lasted >= max(limits.least_unexplained_seconds, is_faint * limits.least_faint_seconds)

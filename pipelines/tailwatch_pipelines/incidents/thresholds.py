@@ -20,8 +20,12 @@ class IncidentThresholds(Options):
     least_unexplained_seconds: float = Field(45, ge=0)
     """How long a slowdown with no cause must last. An unannounced checkpoint or evaluation is usually shorter."""
 
+    least_faint_seconds: float = Field(70, ge=0)
+    """The same for one of under twice `least_unexplained_rise`. A healthy job's tail wanders that far for most of a
+    minute about once a month."""
+
     least_crowding_rise: float = Field(0.35, gt=0)
-    """The same for a job that is slowed only because a neighbour started or changed its mix. Up to here that is
+    """The least rise of a job that is slowed only because a neighbour started or changed its mix. Up to here that is
     ordinary sharing; beyond it, it is congestion."""
 
     sustained_seconds: float = Field(15, ge=0)
