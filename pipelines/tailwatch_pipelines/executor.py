@@ -1,11 +1,16 @@
 """Where a pure function over a frame runs: here, or split by key across a cluster."""
 
-from collections.abc import Callable
+import heapq
+import math
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import polars as pl
 
 FrameFunction = Callable[[pl.DataFrame], pl.DataFrame]
+
+# A function needs several times its input, so a larger frame is worked through in shares.
+ROWS_A_SHARE = 400_000
 
 
 class Executor(Protocol):
@@ -15,4 +20,21 @@ class Executor(Protocol):
 
 class LocalExecutor:
     def by_key(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> pl.DataFrame:
-        return function(frame)
+        if frame.height <= ROWS_A_SHARE:
+            return function(frame)
+        shares = split_by_key(frame, key, math.ceil(frame.height / ROWS_A_SHARE))
+        # A function may leave out the columns that its share does not report.
+        return pl.concat([function(share) for share in shares], how="diagonal_relaxed")
+
+
+def split_by_key(frame: pl.DataFrame, key: str, count: int) -> Iterator[pl.DataFrame]:
+    """At most `count` frames of about equal size. A key's rows stay together, and in their order."""
+    sizes = frame.group_by(key).len("rows").sort("rows", key, descending=True)
+    loads, shares = [(0, share) for share in range(count)], []
+    for rows in sizes["rows"]:
+        load, share = loads[0]
+        heapq.heapreplace(loads, (load + rows, share))
+        shares.append(share)
+    assigned = frame[key].replace_strict(sizes[key], pl.Series(shares, dtype=pl.UInt32))
+    for share in sorted(set(shares)):
+        yield frame.filter(assigned == share)

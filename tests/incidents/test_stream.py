@@ -7,7 +7,7 @@ import pytest
 
 from tailwatch.demo.simulator import Fault
 from tailwatch.monitor import casebook, pace
-from tests.incidents.clusters import at, events_in, feed, seconds_of, simulate
+from tests.incidents.clusters import at, events_in, events_of, feed, incidents_of, seconds_of, simulate
 from tests.support.service import open_service
 
 
@@ -125,3 +125,11 @@ def test_a_slowdown_of_days_keeps_its_baseline_and_a_turn_replays_only_what_is_n
     assert (seconds_of(incident.start), incident.end, incident.slowdown) == (3600, None, 1.5)
     assert incident.lost_gpu_seconds == pytest.approx(2 * 86_400 / 3, rel=0.01)
     assert sum(span.seconds for span in replayed) < 600
+
+
+def test_working_through_large_frames_in_shares_changes_no_result(monkeypatch):
+    _, records = simulate(Fault("pfc_storm", 150, 240, host=1))
+    whole = incidents_of(records), events_of(records)
+    monkeypatch.setattr("tailwatch_pipelines.executor.ROWS_A_SHARE", 300)
+    assert whole[0]
+    assert (incidents_of(records), events_of(records)) == whole

@@ -10,11 +10,11 @@ from polars.testing import assert_frame_equal
 
 from tailwatch.analysis import analysis_of
 from tailwatch.demo.simulator import Fabric, Fault, Rollout, Scenario, Simulator, steady_jobs
-from tailwatch.fanout.executor import RayExecutor, split_by_key
+from tailwatch.fanout.executor import RayExecutor
 from tailwatch.fanout.options import RayOptions
 from tailwatch.health import Health
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.executor import LocalExecutor
+from tailwatch_pipelines.executor import LocalExecutor, split_by_key
 from tests.scale_out.archives import commit
 from tests.scale_out.deployment import ONE_THREAD
 from tests.support.commands import tailwatch
@@ -33,7 +33,7 @@ def records():
 @given(st.lists(st.sampled_from(["a", "b", "c", "d", None]), min_size=1), st.integers(1, 6))
 def test_a_split_keeps_each_key_whole_and_in_order(keys, count):
     frame = pl.DataFrame({"key": pl.Series(keys, dtype=pl.String)}).with_row_index()
-    shares = split_by_key(frame, "key", count)
+    shares = list(split_by_key(frame, "key", count))
     assert len(shares) == min(count, len(set(keys))) and all(share["index"].is_sorted() for share in shares)
     assert sum(share["key"].n_unique() for share in shares) == len(set(keys))
     assert_frame_equal(pl.concat(shares).sort("index"), frame)

@@ -93,10 +93,10 @@ def port_samples(ports: pl.DataFrame) -> pl.DataFrame:
 
 
 class Contrast:
-    def __init__(self, samples: pl.DataFrame, cabling: pl.DataFrame, before: Span, during: Span, tick_seconds: float):
+    def __init__(self, samples: pl.LazyFrame, cabling: pl.DataFrame, before: Span, during: Span, tick_seconds: float):
         self.samples, self.before, self.during = samples, before, during
-        past = _by_port(samples.filter(before.holds()), healthy=True).drop("queue")
-        present = _by_port(samples.filter(during.holds()), healthy=False)
+        past = _by_port(samples.filter(before.holds()).collect(), healthy=True).drop("queue")
+        present = _by_port(samples.filter(during.holds()).collect(), healthy=False)
         links = cabling.select("device", "port", "peer_device", "peer_port", cabled_gbps="speed_gbps")
         self.frame = (
             _with_pauses(present, links, tick_seconds)

@@ -130,9 +130,9 @@ def idle_evidence(job: str, sources: list[Idleness], before: Span, during: Span)
     return [Evidence(summary=summary, series=[one.series(job) for one in sources])]
 
 
-def signal_of(samples: pl.DataFrame, port: Port, name: str) -> pl.DataFrame:
+def signal_of(samples: pl.DataFrame | pl.LazyFrame, port: Port, name: str) -> pl.DataFrame:
     """One port's counter or gauge over time. `samples` are as `port_samples` gives them."""
-    rows = samples.filter(device=port[0], port=port[1])
+    rows = samples.lazy().filter(device=port[0], port=port[1]).collect()
     if name not in rows.columns:
         return rows.clear().select("time", value=pl.lit(0.0))
     counted = f"{name}_seconds" in rows.columns

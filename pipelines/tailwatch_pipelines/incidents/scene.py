@@ -1,9 +1,10 @@
 """The rows round an onset, read once for all the jobs that share it."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from functools import cached_property, lru_cache
+from functools import cached_property
+from typing import TypeVar
 
 import polars as pl
 
@@ -24,6 +25,11 @@ GPU_COLUMNS = (
     "throttle_reasons",
 )  # fmt: skip
 
+MOST_REMEMBERED = 4
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
 
 class Scene:
     """Sees no sample after the watermark. It holds the counters of one onset at a time."""
@@ -31,8 +37,9 @@ class Scene:
     def __init__(self, history: History, watermark: datetime, limits: IncidentThresholds, executor: Executor) -> None:
         self.history, self.watermark, self.limits, self.executor = history, watermark, limits, executor
         self._samples: tuple[Span, pl.DataFrame] | None = None
-        self._topology_of = lru_cache(2)(self._build_topology)
-        self.fabric = lru_cache(4)(self._fabric)
+        # Not `lru_cache`: on a method it makes a cycle, which keeps gigabytes until the next full collection.
+        self._topologies: dict[datetime | None, Topology] = {}
+        self._fabrics: dict[tuple[Span, Span], tuple[Contrast, list[Fault]]] = {}
 
     def read(
         self, record: RecordName, spans: Sequence[Span], columns: Sequence[str], where: Where | None = None
@@ -45,7 +52,11 @@ class Scene:
         """Any two moments between the same two recablings share one."""
         times = self._recablings
         index = bisect_right(times, time)
-        return self._topology_of(times[index - 1] if index else times[0] - INSTANT if times else None)
+        era = times[index - 1] if index else times[0] - INSTANT if times else None
+        return _remembered(self._topologies, era, lambda: self._build_topology(era))
+
+    def fabric(self, before: Span, during: Span) -> tuple[Contrast, list[Fault]]:
+        return _remembered(self._fabrics, (before, during), lambda: self._fabric(before, during))
 
     def recablings(self, span: Span) -> list[datetime]:
         return [time for time in self._recablings if span.start <= time < span.end]
@@ -68,20 +79,22 @@ class Scene:
 
     def _fabric(self, before: Span, during: Span) -> tuple[Contrast, list[Fault]]:
         topology = self.topology(during.start)
-        samples = self._port_samples([before, during])
+        spans = merge_spans((span.widened(SAMPLE_GAP) for span in (before, during)), MINUTE)
+        samples = pl.concat([self._port_samples(span).lazy().filter(span.holds()) for span in spans], how="diagonal")
         contrast = Contrast(samples, topology.cabling, before, during, self.limits.xmit_wait_tick_seconds)
         return contrast, find_faults(contrast, topology, self.limits)
 
-    def _port_samples(self, spans: list[Span]) -> pl.DataFrame:
-        needed = merge_spans((span.widened(SAMPLE_GAP) for span in spans), MINUTE)
-        frames = []
-        for span in needed:
-            if not self._samples or not self._samples[0].start <= span.start <= span.end <= self._samples[0].end:
-                wider = span.widened(MINUTE / 6, MINUTE / 2)
-                rows = self.read("ports", [wider], PORT_COLUMNS)
-                self._samples = wider, self.executor.by_key(port_samples, rows, "device")
-            frames.append(self._samples[1].filter(span.holds()))
-        return pl.concat(frames, how="diagonal")
+    def _port_samples(self, span: Span) -> pl.DataFrame:
+        """Those of `span`, and perhaps more."""
+        if not self._samples or not self._samples[0].start <= span.start <= span.end <= self._samples[0].end:
+            self._samples = None
+            self._fabrics.clear()
+            wider = span.widened(MINUTE / 6, MINUTE / 2)
+            self._samples = (
+                wider,
+                self.executor.by_key(port_samples, self.read("ports", [wider], PORT_COLUMNS), "device"),
+            )
+        return self._samples[1]
 
     @cached_property
     def _links(self) -> pl.DataFrame:
@@ -99,3 +112,12 @@ class Scene:
         hosts = self.history.names().filter(pl.col("record") != "ports")["device"]
         placed = self.history.read("placements", columns=["host"])["host"]
         return Topology(cabling_at(self._links, era or self.watermark), {*hosts, *placed.unique()})
+
+
+def _remembered(known: dict[Key, Value], key: Key, make: Callable[[], Value]) -> Value:
+    if key not in known:
+        value = make()
+        if len(known) >= MOST_REMEMBERED:
+            del known[next(iter(known))]
+        known[key] = value
+    return known[key]

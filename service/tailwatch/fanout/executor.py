@@ -1,6 +1,5 @@
 """Splits a frame by key and leaves the scheduling, and the retry of a lost node's work, to Ray."""
 
-import heapq
 import logging
 import os
 import socket
@@ -18,7 +17,7 @@ from tailwatch.extras import require_scale_extra
 from tailwatch.fanout.options import RayOptions
 from tailwatch.health import Health
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.executor import FrameFunction
+from tailwatch_pipelines.executor import FrameFunction, LocalExecutor, split_by_key
 
 log = structlog.get_logger(__name__)
 
@@ -42,12 +41,12 @@ class RayExecutor:
 
     def by_key(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> pl.DataFrame:
         if frame.height < max(self._options.min_rows, 1) or time.monotonic() < self._rests_until:
-            return function(frame)
+            return LocalExecutor().by_key(function, frame, key)
         try:
             results = self._fan_out(function, frame, key)
         except self._ray.exceptions.RayError as error:
             # A fault of the function's own shows again here, as it would without Ray.
-            result = function(frame)
+            result = LocalExecutor().by_key(function, frame, key)
             self._rests_until = time.monotonic() + REST_SECONDS
             problem = f"{type(error).__name__}: {str(error).strip().splitlines()[-1][:300]}"
             if self._health.report(PART, problem):
@@ -77,18 +76,6 @@ class RayExecutor:
                 ray.cancel(task)
             raise
         return results
-
-
-def split_by_key(frame: pl.DataFrame, key: str, count: int) -> list[pl.DataFrame]:
-    """At most `count` frames of about equal size. A key's rows stay together, and in their order."""
-    sizes = frame.group_by(key).len("rows").sort("rows", key, descending=True)
-    loads, shares = [(0, share) for share in range(count)], []
-    for rows in sizes["rows"]:
-        load, share = loads[0]
-        heapq.heapreplace(loads, (load + rows, share))
-        shares.append(share)
-    assigned = frame.with_columns(_share=pl.col(key).replace_strict(sizes[key], pl.Series(shares, dtype=pl.UInt32)))
-    return assigned.partition_by("_share", include_key=False)
 
 
 def _apply(function: FrameFunction, frame: pl.DataFrame) -> pl.DataFrame:
