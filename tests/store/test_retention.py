@@ -1,11 +1,14 @@
+import io
 from datetime import timedelta
 
+import numpy as np
 import polars as pl
 from polars.testing import assert_frame_equal
 
 from tailwatch.monitor import rollups
 from tailwatch.store import sealing, segments
 from tailwatch.store.paging import page_of_rows
+from tailwatch.store.segments import encode
 from tailwatch_pipelines.histograms import percentiles
 from tailwatch_pipelines.history import ALWAYS, Span
 from tailwatch_pipelines.incidents.results import Incident
@@ -132,3 +135,19 @@ def test_over_the_disk_budget_the_samples_that_came_first_go_first(tmp_path, clo
         service.store.options = service.store.options.model_copy(update={"max_disk_gb": one_byte_too_few})
         service.housekeeping.run()
         assert service.store.read("ports")["device"].unique().to_list() == ["second"]
+
+
+def test_one_counter_a_row_is_sealed_nearly_as_small_as_whole_rows():
+    names = ["tx_bytes", "rx_bytes", "drops", "ecn_marked", "crc_errors", "link_flaps", "retransmits"]
+    random = np.random.default_rng(0)
+    whole = ports(range(20_000)).with_columns(
+        pl.Series(name, random.integers(0, 1000, 20_000).cumsum(), pl.UInt64) for name in names
+    )
+    apart = [
+        whole.select("time", "device", "port", name).with_columns(pl.col("time") + timedelta(milliseconds=n))
+        for n, name in enumerate(names)
+    ]
+    files = io.BytesIO(), io.BytesIO()
+    for rows, file in zip((whole, pl.concat([whole.clear(), *apart], how="diagonal")), files, strict=True):
+        encode("ports", rows, file)
+    assert files[1].tell() < 1.1 * files[0].tell()

@@ -47,7 +47,11 @@ def listed(session: Session, record: RecordName, span: Span) -> list[Segment]:
 
 def encode(record: RecordName, rows: pl.DataFrame, target: BinaryIO) -> None:
     """Write rows in the sealed layout. Columns that nothing reports are left out."""
-    rows = rows.sort(SORT_ORDER[record]).select(column.name for column in rows if column.null_count() < rows.height)
+    used = [column.name for column in rows if column.null_count() < rows.height]
+    # Where each counter comes in a row of its own, like rows must lie together, or the gaps outweigh the data.
+    sparse = [name for name in RECORDS[record].metrics if name in used and rows[name].has_nulls()]
+    reports = [pl.sum_horizontal(pl.col(name).is_null() * 2**bit for bit, name in enumerate(sparse))] if sparse else []
+    rows = rows.sort(*reports, *SORT_ORDER[record]).select(used)
     counting = {"time", "seq", *(name for name, dtype in rows.schema.items() if dtype == pl.UInt64)}
     deltas = [name for name in rows.columns if name in counting]
     pq.write_table(
