@@ -40,7 +40,8 @@ def network_checks(
         switches = {peer[0] for leaf in leaves for port in topology.ports_of(leaf) if (peer := topology.peer(port))}
         near = [*hosts, *leaves, *(device for device in switches if not topology.is_host(device))]
         ports = ports.filter(pl.col("device").is_in(near))
-    ruled_out, not_checked = [], []
+    ruled_out: list[str] = []
+    not_checked: list[str] = []
     blind = list(_blind_spots(contrast, topology, hosts, leaves)) if leaves else []
     stuck = ports.filter("saturated").select(pl.concat_str("device", "port", separator=" ")).to_series().to_list()
     if stuck:

@@ -1,10 +1,10 @@
 """Remembers what each name and each series turned out to be, so that it is worked out once and not once a sample."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
@@ -167,7 +167,8 @@ class Catalog:
 
     def _extend_traits(self) -> None:
         if new := self.meanings.items[len(self.traits.kind) :]:
-            self.traits = Traits._make(map(np.concatenate, zip(self.traits, Traits.of(new), strict=True)))
+            columns: Iterable[tuple[Any, Any]] = zip(self.traits, Traits.of(new), strict=True)
+            self.traits = Traits._make(np.concatenate(pair) for pair in columns)
 
     def _resolve(self, name_ids: Integers, labels: list[str]) -> Integers:
         packed = []

@@ -69,7 +69,8 @@ def _read(path: str, settings: "Settings", job: str | None, device: str | None) 
     from tailwatch_pipelines.formats.base import FailedRunError, combine
 
     context = settings.context(path, utc_now(), job=job, device=device)
-    parts, files, failures = [], {}, []
+    parts, failures = [], []
+    files: dict[str, str] = {}
     for piece in read_pieces([path], context.limits):
         with passing_over(piece):
             try:
