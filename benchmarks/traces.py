@@ -1,7 +1,7 @@
 """A large profiler trace: `tailwatch inspect` against Holistic Trace Analysis' temporal breakdown.
 
-    python -m venv /tmp/hta && /tmp/hta/bin/pip install HolisticTraceAnalysis
-    python benchmarks/traces.py --hta-python /tmp/hta/bin/python
+    python -m venv ../hta && ../hta/bin/pip install HolisticTraceAnalysis
+    python benchmarks/traces.py --hta-python ../hta/bin/python
 
 The trace is simulated, with the mix of events of a DDP training trace. Each side runs as its own process on the same
 file, start-up included, and their compute and idle times are compared so that neither skips work.
