@@ -8,6 +8,7 @@ from tailwatch_pipelines.history import LATEST, Span
 
 # A GPU's job label vouches for a minute beyond its sample, so a job seems to overlap its successor by that much.
 HANDOVER = timedelta(minutes=1)
+STAY = ("job", "host", "gpu")
 
 
 def tenancies(placements: pl.DataFrame) -> pl.DataFrame:
@@ -16,20 +17,11 @@ def tenancies(placements: pl.DataFrame) -> pl.DataFrame:
     A job sent first as running and then as finished has that end. An open placement ends when another job is placed
     on its host or GPU.
     """
-    stay = ("job", "host", "gpu")
-    held = placements.filter(pl.col("run").is_null()).group_by(*stay, "start").agg(pl.col("end").max())
-    after_a_gap = (pl.col("start") > pl.col("end").cum_max().shift()).fill_null(True)
-    stays = (
-        _closed(held)
-        .sort("start")
-        .with_columns(visit=after_a_gap.cum_sum().over(stay))
-        .group_by(*stay, "visit")
-        .agg(pl.col("start").min(), pl.col("end").max())
-        .sort("start", "job")
-    )
+    held = placements.filter(pl.col("run").is_null()).group_by(*STAY, "start").agg(pl.col("end").max())
+    stays = _unbroken(_closed(held)).sort("start", "job")
     successor = pl.col("start").shift(-1).over("host", "gpu")
     handed_over = successor.is_between(pl.max_horizontal("start", pl.col("end") - HANDOVER), "end", closed="right")
-    return stays.select(*stay, "start", end=pl.when(handed_over).then(successor).otherwise("end"))
+    return stays.select(*STAY, "start", end=pl.when(handed_over).then(successor).otherwise("end"))
 
 
 def _closed(held: pl.DataFrame) -> pl.DataFrame:
@@ -49,18 +41,16 @@ def _closed(held: pl.DataFrame) -> pl.DataFrame:
 
 def joined_up(placements: pl.DataFrame) -> pl.DataFrame:
     """The same tenancies in fewer rows: a job's overlapping placements on one GPU become one."""
-    stay = ("job", "host", "gpu")
     # An open placement is closed by a row with the same start, so those must keep their starts.
-    is_joinable = pl.col("gpu").is_not_null() & pl.col("run").is_null() & ~pl.col("end").is_null().any().over(stay)
+    is_joinable = pl.col("gpu").is_not_null() & pl.col("run").is_null() & ~pl.col("end").is_null().any().over(STAY)
+    return pl.concat([placements.filter(~is_joinable), _unbroken(placements.filter(is_joinable))], how="diagonal")
+
+
+def _unbroken(held: pl.DataFrame) -> pl.DataFrame:
+    """One row for each stretch of overlapping placements, which all have an end."""
     after_a_gap = (pl.col("start") > pl.col("end").cum_max().shift()).fill_null(True)
-    stays = (
-        placements.filter(is_joinable)
-        .sort("start")
-        .with_columns(visit=after_a_gap.cum_sum().over(stay))
-        .group_by(*stay, "visit")
-        .agg(pl.col("start").min(), pl.col("end").max())
-    )
-    return pl.concat([placements.filter(~is_joinable), stays.drop("visit")], how="diagonal")
+    visits = held.sort("start").with_columns(visit=after_a_gap.cum_sum().over(STAY))
+    return visits.group_by(*STAY, "visit").agg(pl.col("start").min(), pl.col("end").max()).drop("visit")
 
 
 def during(held: pl.DataFrame, span: Span) -> pl.DataFrame:

@@ -1,6 +1,5 @@
 """What a change's verdict is to be drawn from, worked out without reading any samples."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -8,6 +7,7 @@ from functools import cached_property
 import polars as pl
 from pydantic import BaseModel
 
+from tailwatch.monitor.pieces import overlap
 from tailwatch.monitor.verdicts import summaries
 from tailwatch.monitor.verdicts.evidence import Evidence, Runs
 from tailwatch_pipelines.history import Span
@@ -37,10 +37,6 @@ class Watch(BaseModel):
     announced: bool = True
     # Stands for all that went into the stored verdict, other than the samples themselves.
     basis: str = ""
-
-
-def overlap(first: Sequence[Span], second: Sequence[Span]) -> bool:
-    return any(one.start < other.end and other.start < one.end for one in first for other in second)
 
 
 @dataclass
@@ -179,7 +175,7 @@ class Plan:
             return selection
         ran = summaries.cohort_spans(self.evidence.store, hull)
         selection.windows = [
-            w for w in selection.windows if w.cohort in ran and overlap([ran[w.cohort]], [Span(w.start, w.end)])
+            w for w in selection.windows if w.cohort in ran and overlap(ran[w.cohort], [Span(w.start, w.end)])
         ]
         incidents = self.evidence.incidents(hull)
         edges = [time for one in incidents if one.cause not in NO_FAULT for time in (one.start, one.end) if time]

@@ -2,10 +2,11 @@
 
 from datetime import datetime, timedelta
 
+from tailwatch.monitor.pieces import overlap
 from tailwatch.monitor.tick import Tick
 from tailwatch.monitor.verdicts import shifts, summaries
 from tailwatch.monitor.verdicts.evidence import Evidence
-from tailwatch.monitor.verdicts.plans import NEARBY, WATCHES, Watch, overlap
+from tailwatch.monitor.verdicts.plans import NEARBY, WATCHES, Watch
 from tailwatch.monitor.verdicts.watches import REGRESSIONS, News, follow
 from tailwatch_pipelines.history import ALWAYS, LATEST, Span
 from tailwatch_pipelines.incidents.results import Incident
@@ -68,5 +69,5 @@ def _stirred(tick: Tick, revised: list[Span]) -> list[Watch]:
     return [
         watch
         for watch in tick.store.results.overlapping(WATCHES, Watch, since)
-        if watch.end is None or overlap([Span(watch.start, watch.end)], spans)
+        if watch.end is None or overlap(Span(watch.start, watch.end), spans)
     ]

@@ -6,8 +6,9 @@ from datetime import datetime
 
 import polars as pl
 
+from tailwatch.monitor.pieces import overlap
 from tailwatch.monitor.verdicts.evidence import Evidence, rate_spans
-from tailwatch.monitor.verdicts.plans import WATCHES, Plan, Watch, overlap
+from tailwatch.monitor.verdicts.plans import WATCHES, Plan, Watch
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.regressions.changes import stable_id
 from tailwatch_pipelines.regressions.results import Period, Regression, Rollback, Verdict
@@ -32,7 +33,11 @@ def follow(watch: Watch, evidence: Evidence, news: News) -> None:
     final = news.watermark is not None and news.watermark >= plan.depends_on.end
     read = [span for selection in (plan.selection, plan.original) if selection and (span := selection.hull())]
     basis = _basis(plan, read, final)
-    if basis != watch.basis or overlap(read, news.samples) or overlap(rate_spans(plan.selection), news.ports):
+    if (
+        basis != watch.basis
+        or any(overlap(span, news.samples) for span in read)
+        or any(overlap(span, news.ports) for span in rate_spans(plan.selection))
+    ):
         result = _result(plan, final)
         if watch.announced or result.verdict in ("regression", "improvement"):
             results.put(REGRESSIONS, [result])
