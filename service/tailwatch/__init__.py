@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tailwatch.analysis import Analysis
-    from tailwatch.library import analyze, compare, read
+    from tailwatch.python_api import analyze, compare, read
     from tailwatch_pipelines.errors import InputError
     from tailwatch_pipelines.regressions.results import Verdict
 
@@ -18,5 +18,5 @@ __all__ = ["Analysis", "InputError", "Verdict", "analyze", "compare", "read"]
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that the command line starts without polars and DuckDB.
     if name in __all__:
-        return getattr(importlib.import_module("tailwatch.library"), name)
+        return getattr(importlib.import_module("tailwatch.python_api"), name)
     raise AttributeError(f"module 'tailwatch' has no attribute {name!r}")
