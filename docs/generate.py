@@ -10,7 +10,7 @@ from typer.main import get_command
 
 from tailwatch.api.app import create_app
 from tailwatch.cli.main import app
-from tailwatch.config import Settings, section_of
+from tailwatch.config import RETIRED, Settings, section_of
 from tailwatch.service import Service
 
 DOCS = Path(__file__).parent
@@ -90,7 +90,13 @@ def _table(columns, rows):
     )
 
 
-REFERENCES = {"configuration.md": settings_reference, "api.md": route_reference, "commands.md": command_reference}
+def configuration_reference():
+    retired = _table(("key", "why"), [(f"`{name}`", reason) for name, reason in RETIRED.items()])
+    heading = "\n## Retired settings\n\nThese are accepted, and ignored with a warning.\n\n"
+    return settings_reference() + (heading + retired if RETIRED else "")
+
+
+REFERENCES = {"configuration.md": configuration_reference, "api.md": route_reference, "commands.md": command_reference}
 
 
 def current(page):

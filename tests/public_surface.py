@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tailwatch
 from docs.generate import commands, openapi
-from tailwatch.config import setting_names
+from tailwatch.config import RETIRED, setting_names
 from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.records import RECORDS
 
@@ -13,7 +13,7 @@ RECORDED = Path(__file__).with_name("public_surface.txt")
 
 
 def surface():
-    names = {"settings " + " ".join(name.rsplit(".", 1)) for name in setting_names()}
+    names = {"settings " + " ".join(name.rsplit(".", 1)) for name in (*setting_names(), *RETIRED)}
     names |= {f"format {format.name}" for format in registry.FORMATS}
     names |= {f"record {name} {column}" for name, record in RECORDS.items() for column in record.schema}
     for name in tailwatch.__all__:

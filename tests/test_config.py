@@ -48,3 +48,16 @@ def test_a_mistyped_variable_is_named_and_a_foreign_one_is_not(monkeypatch):
     assert mistyped_variables() == [
         "TAILWATCH_STORE_RAW_DAYS is not a setting; did you mean TAILWATCH_STORE__RAW_DAYS?"
     ]
+
+
+def test_a_retired_setting_is_accepted_with_a_warning_that_says_why(tmp_path, monkeypatch, capsys):
+    retired = {"store.old_days": "days are counted anew", "store.old_mb": "nothing is cached", "old": "it went"}
+    monkeypatch.setattr("tailwatch.config.RETIRED", retired | {"store.unused": "nobody set it"})
+    (tmp_path / "tailwatch.toml").write_text("[store]\nold_days = 0\nraw_days = 3\n")
+    monkeypatch.setenv("TAILWATCH_STORE__OLD_MB", "5")
+    monkeypatch.setenv("TAILWATCH_OLD", "yes")
+    assert load_settings(tmp_path / "tailwatch.toml").store.raw_days == 3
+    assert capsys.readouterr().err.splitlines() == [
+        f"warning: the setting {name} no longer has any effect: {reason}" for name, reason in retired.items()
+    ]
+    assert mistyped_variables() == []

@@ -1,7 +1,9 @@
 """Settings: flags overrule the environment, which overrules the TOML file."""
 
+import copy
 import difflib
 import os
+import sys
 import tomllib
 from collections.abc import Mapping
 from datetime import datetime
@@ -12,12 +14,17 @@ from pydantic import BaseModel, Field, FilePath, PositiveFloat, SecretStr, Valid
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from tailwatch.alerts.options import AlertOptions
-from tailwatch.archive.options import ArchiveOptions
-from tailwatch.fanout.options import ExecutorName, RayOptions
-from tailwatch.ingest.options import IngestOptions, LimitOptions
-from tailwatch.store.options import StoreOptions
-from tailwatch.transports.options import KafkaOptions, ScrapeOptions
+from tailwatch.options import (
+    AlertOptions,
+    ArchiveOptions,
+    ExecutorName,
+    IngestOptions,
+    KafkaOptions,
+    LimitOptions,
+    RayOptions,
+    ScrapeOptions,
+    StoreOptions,
+)
 from tailwatch_dashboards.options import GrafanaOptions
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.identity import IdentityOptions
@@ -29,6 +36,8 @@ from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 
 TOKENS = ("token", "read_token", "ingest_token")
+# Settings that have lost their meaning, each with the reason. They are accepted, and ignored with a warning.
+RETIRED: dict[str, str] = {}
 
 
 class Settings(BaseSettings):
@@ -92,6 +101,14 @@ class Settings(BaseSettings):
     alerts: AlertOptions = AlertOptions()
     grafana: GrafanaOptions = GrafanaOptions()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_retired(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = copy.deepcopy(given)
+        for warning in _drop_retired(given):
+            print(f"warning: {warning}", file=sys.stderr)
+        return given
+
     @model_validator(mode="after")
     def _read_token_files(self) -> Self:
         for name in TOKENS:
@@ -131,6 +148,23 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
         raise InputError(f"in {place}: " + "; ".join(map(_explained, error.errors()))) from None
 
 
+def _drop_retired(given: dict[str, Any]) -> list[str]:
+    """Takes the retired settings out of `given`, and returns a warning for each."""
+    warnings = []
+    for name, reason in RETIRED.items():
+        *sections, key = name.split(".")
+        table: Any = given
+        for section in sections:
+            table = table.get(section) if isinstance(table, dict) else None
+        if (isinstance(table, dict) and table.pop(key, None) is not None) or os.environ.get(_variable(name)):
+            warnings.append(f"the setting {name} no longer has any effect: {reason}")
+    return warnings
+
+
+def _variable(name: str) -> str:
+    return f"TAILWATCH_{name.upper().replace('.', '__')}"
+
+
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
@@ -165,7 +199,7 @@ def _explained(error: ErrorDetails) -> str:
 
 def mistyped_variables() -> list[str]:
     """Unlike a file's keys these cannot be refused: Kubernetes and others also set names with this prefix."""
-    known = [f"TAILWATCH_{name.upper().replace('.', '__')}" for name in setting_names()]
+    known = [_variable(name) for name in (*setting_names(), *RETIRED)]
     given = (name for name in os.environ if name.upper().startswith("TAILWATCH_") and name.upper() not in known)
     close = {name: difflib.get_close_matches(name.upper(), known, 1, cutoff=0.93) for name in given}
     return [f"{name} is not a setting; did you mean {meant[0]}?" for name, meant in close.items() if meant]

@@ -7,18 +7,17 @@ from collections.abc import Mapping
 import structlog
 import uvicorn
 
-from tailwatch.alerts.tasks import alert_tasks
 from tailwatch.api.access import check_exposure
 from tailwatch.api.app import create_app
-from tailwatch.archive.bucket import ArchiveError
 from tailwatch.archive.keeper import Keeper
 from tailwatch.clock import Clock, utc_now
 from tailwatch.config import Settings, mistyped_variables
+from tailwatch.errors import ArchiveError
 from tailwatch.grafana import provision_at_start
 from tailwatch.logs import configure_logging
 from tailwatch.service import Service
 from tailwatch.supervision import Task, repeating
-from tailwatch.transports.tasks import transport_tasks
+from tailwatch.tasks import alert_tasks, transport_tasks
 from tailwatch_pipelines.errors import InputError
 
 log = structlog.get_logger(__name__)

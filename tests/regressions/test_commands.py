@@ -4,7 +4,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from tailwatch.cli import client as client_module
+from tailwatch import client as client_module
 from tailwatch.cli.main import app
 from tailwatch_pipelines.errors import InputError
 from tests.regressions.traffic import analysed, at, job, step

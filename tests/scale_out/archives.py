@@ -2,7 +2,7 @@
 
 from tailwatch.archive.bucket import open_bucket, prepare
 from tailwatch.archive.commits import CommitLog
-from tailwatch.archive.options import ArchiveOptions
+from tailwatch.options import ArchiveOptions
 from tailwatch.store.batch import Batch
 from tailwatch_pipelines.records import RECORDS
 from tests.support.rows import ordered

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tailwatch.archive import commits
-from tailwatch.archive.bucket import FORMAT_FILE, ArchiveError, FolderBucket, own_group, prepare
+from tailwatch.archive.bucket import FORMAT_FILE, FolderBucket, own_group, prepare
 from tailwatch.archive.commits import CommitLog, FencedError
+from tailwatch.errors import ArchiveError
+from tailwatch.offsets import Position
 from tailwatch.store.batch import Batch
-from tailwatch.transports.kafka.messages import Position
 from tailwatch_pipelines.errors import InputError
 from tests.scale_out.archives import bucket_of
 from tests.support.rows import ports

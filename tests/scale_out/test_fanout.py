@@ -11,8 +11,8 @@ from polars.testing import assert_frame_equal
 from tailwatch.analysis import analysis_of
 from tailwatch.demo.simulator import Fabric, Fault, Rollout, Scenario, Simulator, steady_jobs
 from tailwatch.fanout.executor import RayExecutor
-from tailwatch.fanout.options import RayOptions
 from tailwatch.health import Health
+from tailwatch.options import RayOptions
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.executor import LocalExecutor, split_by_key
 from tests.scale_out.archives import commit

@@ -5,9 +5,10 @@ import traceback
 import pytest
 
 from tailwatch import extras
-from tailwatch.archive.bucket import ArchiveError, open_bucket
-from tailwatch.archive.options import ArchiveOptions
+from tailwatch.archive.bucket import open_bucket
 from tailwatch.config import load_settings
+from tailwatch.errors import ArchiveError
+from tailwatch.options import ArchiveOptions
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.records import PORTS
 from tests.support.programs import free_port

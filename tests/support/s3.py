@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tailwatch.archive.bucket import ArchiveError, open_bucket
-from tailwatch.archive.options import ArchiveOptions
+from tailwatch.archive.bucket import open_bucket
+from tailwatch.errors import ArchiveError
+from tailwatch.options import ArchiveOptions
 from tests.support.conda import conda_program
 from tests.support.programs import free_port, running, wait_for
 

@@ -4,7 +4,7 @@ import json
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-from tailwatch.transports.tasks import transport_tasks
+from tailwatch.tasks import transport_tasks
 from tests.support.programs import wait_for
 from tests.support.service import client_of, open_service
 

@@ -8,10 +8,11 @@ from typing import Any
 from pydantic import AwareDatetime, BaseModel, SecretStr, TypeAdapter, ValidationError
 
 from tailwatch.alerts.ledger import Ledger
-from tailwatch.alerts.model import Alert, Kind
+from tailwatch.alerts.model import Alert
 from tailwatch.alerts.outbox import Notice, Outbox
 from tailwatch.alerts.receivers import DeliveryError, Receiver
 from tailwatch.config import Settings
+from tailwatch.options import Kind
 from tailwatch.store.store import Store
 
 ALERT_NAMES: dict[Kind, str] = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from tailwatch.alerts.model import Alert
-from tailwatch.alerts.options import AlertOptions
+from tailwatch.options import AlertOptions
 
 # Data this recent needs no second look.
 PROMPT_SECONDS = 60

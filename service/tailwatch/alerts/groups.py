@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import count
 
-from tailwatch.alerts.model import Alert, Kind
+from tailwatch.alerts.model import Alert
 from tailwatch.alerts.wording import abridged, alert_id
+from tailwatch.options import Kind
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from datetime import datetime
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Kind = Literal["incident", "regression", "port", "audit", "telemetry"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+from tailwatch.options import Kind
+
 State = Literal["firing", "resolved"]
 Name = Annotated[str, Field(min_length=1, max_length=1000)]
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from tailwatch.alerts.ledger import Ledger
 from tailwatch.alerts.model import Alert
-from tailwatch.alerts.options import AlertOptions, Webhook
 from tailwatch.alerts.wording import alert_id
+from tailwatch.options import AlertOptions, Webhook
 from tailwatch.store.state import write_state
 from tailwatch.store.store import Store
 

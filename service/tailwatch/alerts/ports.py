@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from tailwatch.alerts.model import Alert
-from tailwatch.alerts.options import AlertOptions
 from tailwatch.alerts.wording import abridged, alert_id, listed
+from tailwatch.options import AlertOptions
 from tailwatch_pipelines.history import LATEST
 from tailwatch_pipelines.incidents.results import Event, Incident
 

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 import structlog
 
-from tailwatch.alerts.options import AlertOptions
+from tailwatch.options import AlertOptions
 
 log = structlog.get_logger(__name__)
 

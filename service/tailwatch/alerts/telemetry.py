@@ -8,13 +8,13 @@ import polars as pl
 from pydantic import AwareDatetime, BaseModel
 
 from tailwatch.alerts.groups import Crowd, Member
-from tailwatch.alerts.options import AlertOptions
 from tailwatch.alerts.wording import listed, moment
+from tailwatch.offsets import LOST_PREFIX
+from tailwatch.options import AlertOptions
 from tailwatch.store.state import State
 from tailwatch_pipelines.records import FLAG, INTEGER, REAL, TEXT, TIME
 
 STREAMS_KEY = "alerts/streams"
-KAFKA_LOST_PREFIX = "kafka/lost/"
 # A loss is over as soon as it is known; this long gives Alertmanager's grouping and a person time to see it.
 KAFKA_LOSS_FIRES = timedelta(hours=1)
 
@@ -135,7 +135,7 @@ class KafkaLoss(BaseModel):
 
 
 def kafka_losses(state: State, now: datetime) -> list[Member]:
-    losses = {key: KafkaLoss.model_validate_json(value) for key, value in state.under(KAFKA_LOST_PREFIX).items()}
+    losses = {key: KafkaLoss.model_validate_json(value) for key, value in state.under(LOST_PREFIX).items()}
     return [
         Member(
             id=f"{key}@{loss.time.isoformat()}",

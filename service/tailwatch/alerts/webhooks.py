@@ -5,10 +5,10 @@ from urllib.parse import urlsplit
 
 import structlog
 
-from tailwatch.alerts.options import AlertOptions, Webhook
 from tailwatch.alerts.outbox import Notice, Outbox
 from tailwatch.alerts.receivers import DeliveryError, Receiver
 from tailwatch.alerts.slack import slack_message
+from tailwatch.options import AlertOptions, Webhook
 from tailwatch.store.store import Store
 
 log = structlog.get_logger(__name__)

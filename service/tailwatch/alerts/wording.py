@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from urllib.parse import quote
 
-from tailwatch.alerts.model import Alert, Kind
+from tailwatch.alerts.model import Alert
 from tailwatch.config import Settings
+from tailwatch.options import Kind
 from tailwatch_dashboards.layout import uid
 
 MAX_EVIDENCE = 12

@@ -19,14 +19,13 @@ from tailwatch.api import routes
 from tailwatch.api.access import AccessControl
 from tailwatch.api.dependencies import Problem
 from tailwatch.api.limits import RequestLimits
-from tailwatch.errors import OverloadedError
+from tailwatch.errors import RETRY_AFTER_SECONDS, OverloadedError
 from tailwatch.service import Service
 from tailwatch.supervision import Task, running
 from tailwatch_pipelines.errors import InputError, LimitError
 
 # Further queries wait their turn, so that dashboards can crowd out neither ingestion nor memory.
 CONCURRENT_QUERIES = 4
-RETRY_AFTER_SECONDS = 5
 STATUS_OF: dict[type[Exception], int] = {InputError: 400, ClientDisconnect: 400, LimitError: 413, OverloadedError: 503}
 REFUSALS = {
     400: "Bad input.",

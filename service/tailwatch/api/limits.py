@@ -7,7 +7,7 @@ from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tailwatch.api.access import INGEST_PATHS
-from tailwatch.ingest.options import MIB, LimitOptions
+from tailwatch.options import MIB, LimitOptions
 from tailwatch.service import Service
 from tailwatch.store.budget import budget
 from tailwatch_pipelines.errors import LimitError

@@ -5,8 +5,7 @@ from typing import Any
 
 from fastapi import Request
 
-from tailwatch.api.app import RETRY_AFTER_SECONDS
-from tailwatch.errors import OverloadedError
+from tailwatch.errors import RETRY_AFTER_SECONDS, OverloadedError
 from tailwatch.ingest.batching import Receipt
 from tailwatch_pipelines.errors import InputError, LimitError
 

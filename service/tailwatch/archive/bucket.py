@@ -11,9 +11,9 @@ from typing import BinaryIO, Protocol
 
 import polars as pl
 
-from tailwatch.archive.options import ArchiveOptions
-from tailwatch.errors import OverloadedError
+from tailwatch.errors import ArchiveError
 from tailwatch.extras import require_scale_extra
+from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
 from tailwatch.store.shelf import LocalShelf, Shelf, sync_folder
 from tailwatch_pipelines.errors import InputError
@@ -22,10 +22,6 @@ FORMAT_VERSION = 1
 FORMAT_FILE = "tailwatch-archive.json"
 # Drafts lie among the workers' files, so that what a crash leaves is swept away with those.
 INCOMING = "incoming"
-
-
-class ArchiveError(OverloadedError):
-    """The archive cannot be reached now. The message holds no credential."""
 
 
 class Bucket(Shelf, Protocol):

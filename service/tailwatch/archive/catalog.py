@@ -12,9 +12,10 @@ from typing import BinaryIO
 import msgspec
 import polars as pl
 
-from tailwatch.archive.bucket import ArchiveError, Bucket
+from tailwatch.archive.bucket import Bucket
 from tailwatch.archive.commits import number_of, numbered
 from tailwatch.archive.follower import FOLLOWED, HOUR_US, UNSEALED, Unsealed
+from tailwatch.errors import ArchiveError
 from tailwatch.store.batch import Batch
 from tailwatch.store.state import write_state
 from tailwatch.store.store import Store

@@ -8,11 +8,12 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from tailwatch.archive.bucket import INCOMING, ArchiveError, Bucket
+from tailwatch.archive.bucket import INCOMING, Bucket
 from tailwatch.archive.parts import Part, write_parts
 from tailwatch.clock import utc_now
+from tailwatch.errors import ArchiveError
+from tailwatch.offsets import Position
 from tailwatch.store.batch import Batch
-from tailwatch.transports.kafka.messages import Position
 
 FOLDER = "commits"
 # A file that no commit has named for an hour is deleted, so a writer that has taken this long starts again.

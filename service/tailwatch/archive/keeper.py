@@ -8,10 +8,11 @@ from contextlib import contextmanager
 import structlog
 
 from tailwatch.archive import catalog as catalogs
-from tailwatch.archive.bucket import ArchiveError, Bucket, is_archive, prepare
+from tailwatch.archive.bucket import Bucket, is_archive, prepare
 from tailwatch.archive.catalog import Catalog
 from tailwatch.archive.commits import CommitLog
 from tailwatch.archive.follower import Follower
+from tailwatch.errors import ArchiveError
 from tailwatch.health import Health
 from tailwatch.store.batch import Batch
 from tailwatch.store.store import ARCHIVE_CLAIM, Store

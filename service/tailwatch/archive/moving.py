@@ -11,12 +11,11 @@ from tailwatch.archive.commits import CommitLog
 from tailwatch.archive.keeper import NO_CATALOG, Keeper, OwnershipError
 from tailwatch.config import Settings
 from tailwatch.health import Health
+from tailwatch.offsets import POSITION_PREFIX, Position
 from tailwatch.store import segments
 from tailwatch.store.database import FILE_NAME
 from tailwatch.store.sealing import seal_everything
 from tailwatch.store.store import ARCHIVE_CLAIM, Store
-from tailwatch.transports.kafka.messages import Position
-from tailwatch.transports.kafka.storing import POSITION_PREFIX
 from tailwatch_pipelines.errors import InputError
 
 

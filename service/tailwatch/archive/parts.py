@@ -10,7 +10,8 @@ from typing import BinaryIO
 import msgspec
 import polars as pl
 
-from tailwatch.archive.bucket import INCOMING, ArchiveError, Bucket
+from tailwatch.archive.bucket import INCOMING, Bucket
+from tailwatch.errors import ArchiveError
 from tailwatch.store import segments
 from tailwatch.store.batch import Batch
 from tailwatch.store.rejects import StoredReject, to_store

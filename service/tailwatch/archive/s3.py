@@ -11,8 +11,8 @@ import polars as pl
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
-from tailwatch.archive.bucket import ArchiveError
-from tailwatch.archive.options import ArchiveOptions
+from tailwatch.errors import ArchiveError
+from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
 from tailwatch.store.shelf import scan_parquet
 

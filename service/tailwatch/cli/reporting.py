@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from tailwatch.cli.client import Client
 from tailwatch.cli.flags import DEFAULT_URL
 from tailwatch.cli.output import console
+from tailwatch.client import Client
 from tailwatch.config import load_settings
 from tailwatch.offline import loaded
 from tailwatch.service import Service

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from tailwatch.cli.client import Client
 from tailwatch.cli.flags import DEFAULT_URL
+from tailwatch.client import Client
 from tailwatch.config import load_settings
 from tailwatch.service import Service
 from tailwatch.store.database import FILE_NAME

@@ -10,7 +10,7 @@ from pathlib import Path
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 
-from tailwatch.cli.client import Client
+from tailwatch.client import Client
 from tailwatch.demo.feed import MARKER, batches, claim
 from tailwatch.errors import OverloadedError
 from tailwatch.service import Service

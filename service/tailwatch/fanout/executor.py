@@ -14,8 +14,8 @@ import polars as pl
 import structlog
 
 from tailwatch.extras import require_scale_extra
-from tailwatch.fanout.options import RayOptions
 from tailwatch.health import Health
+from tailwatch.options import RayOptions
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.executor import FrameFunction, LocalExecutor, split_by_key
 

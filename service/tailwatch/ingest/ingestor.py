@@ -12,8 +12,8 @@ from tailwatch.clock import Clock
 from tailwatch.config import Settings
 from tailwatch.errors import OverloadedError
 from tailwatch.ingest.batching import Receipt, batch_of, receipt_of, stamp_on_arrival, unreadable
-from tailwatch.ingest.options import MIB
 from tailwatch.ingest.writer import Writer
+from tailwatch.options import MIB
 from tailwatch.store.batch import Batch
 from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.formats import registry

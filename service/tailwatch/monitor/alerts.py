@@ -9,12 +9,13 @@ from weakref import WeakKeyDictionary
 
 import polars as pl
 
-from tailwatch.alerts import audit, raising, telemetry
+from tailwatch.alerts import audit, telemetry
 from tailwatch.alerts.freshness import Freshness
 from tailwatch.alerts.groups import Crowd, Member, regrouped
 from tailwatch.alerts.ledger import INSTANT, Ledger, Stamp
 from tailwatch.alerts.model import Alert
 from tailwatch.alerts.outbox import Outbox
+from tailwatch.monitor import raising
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.results import Item
 from tailwatch.store.store import Store

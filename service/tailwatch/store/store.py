@@ -10,6 +10,7 @@ from pathlib import Path
 import polars as pl
 
 from tailwatch.clock import Clock, utc_now
+from tailwatch.options import StoreOptions
 from tailwatch.store import segments
 from tailwatch.store.appending import append
 from tailwatch.store.batch import Batch
@@ -17,7 +18,6 @@ from tailwatch.store.budget import check_rows, rows_allowed
 from tailwatch.store.database import Database, Session, in_utc, selection
 from tailwatch.store.journal import Journal
 from tailwatch.store.layout import migrate
-from tailwatch.store.options import StoreOptions
 from tailwatch.store.rejects import Rejects
 from tailwatch.store.results import Results
 from tailwatch.store.shelf import LocalShelf, Shelf

@@ -10,9 +10,8 @@ import structlog
 from pydantic import BaseModel
 
 from tailwatch.errors import OverloadedError
-from tailwatch.ingest.options import MIB
+from tailwatch.options import MIB, ScrapeOptions, ScrapeTarget
 from tailwatch.service import Service
-from tailwatch.transports.options import ScrapeOptions, ScrapeTarget
 from tailwatch.transports.tls import client_context
 from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.formats import registry

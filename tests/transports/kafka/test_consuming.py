@@ -7,8 +7,8 @@ import time
 import pytest
 
 from tailwatch.config import load_settings
+from tailwatch.tasks import transport_tasks
 from tailwatch.transports.kafka import catalog
-from tailwatch.transports.tasks import transport_tasks
 from tailwatch_pipelines.errors import InputError
 from tests.support.kafka import PASSWORD, USER, self_signed
 from tests.support.programs import wait_for

@@ -8,10 +8,10 @@ from datetime import datetime
 import pytest
 from aiokafka import AIOKafkaProducer
 
+from tailwatch.options import KafkaOptions
 from tailwatch.store.store import Store
 from tailwatch.transports.kafka.consumer import Consumer
 from tailwatch.transports.kafka.reader import Reader
-from tailwatch.transports.options import KafkaOptions
 from tailwatch_pipelines.formats import registry
 from tests.support.programs import wait_for
 from tests.transports.telemetry import (

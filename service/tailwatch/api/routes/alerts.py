@@ -6,8 +6,9 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, ConfigDict, Field
 
 from tailwatch.alerts.ledger import ALERTS, OPEN, Ledger
-from tailwatch.alerts.model import Acknowledgement, Alert, Kind, State
+from tailwatch.alerts.model import Acknowledgement, Alert, State
 from tailwatch.api.dependencies import Page, PagingDep, Problem, ServiceDep, SpanDep
+from tailwatch.options import Kind
 
 router = APIRouter(
     prefix="/api/v1/alerts", tags=["alerts"], responses={404: {"model": Problem, "description": "No such alert."}}

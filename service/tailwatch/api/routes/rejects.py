@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from tailwatch.api.dependencies import Page, PagingDep, Problem, ServiceDep
 from tailwatch.ingest.batching import Receipt
-from tailwatch.ingest.replay import replay_rejects
+from tailwatch.ingest.loading import replay_rejects
 
 router = APIRouter(prefix="/api/v1/rejects", tags=["ingest"])
 
@@ -46,4 +46,4 @@ def raw_reject(id: str, service: ServiceDep) -> Response:
 @router.post("/replay")
 def replay(service: ServiceDep) -> Receipt:
     """Read every reject again with the present settings, and store what is now readable."""
-    return replay_rejects(service)
+    return replay_rejects(service.ingestor, service.store.rejects)

@@ -37,10 +37,9 @@ def analyze(
     if (start or end) and not archive:
         raise typer.BadParameter("--from and --to need --archive URL")
     from tailwatch.analysis import analysis_of, unaccounted_stops
-    from tailwatch.archive.reading import archived
     from tailwatch.cli.output import console, print_json, warn
     from tailwatch.config import load_settings
-    from tailwatch.offline import loaded
+    from tailwatch.offline import archived, loaded
     from tailwatch.spans import span_between
 
     settings, span = load_settings(config, executor=executor, archive={"url": archive}), span_between(start, end)

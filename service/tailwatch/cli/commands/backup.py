@@ -6,7 +6,7 @@ import typer
 from tailwatch.cli import flags
 
 if TYPE_CHECKING:
-    from tailwatch.cli.client import Client
+    from tailwatch.client import Client
 
 app = typer.Typer()
 

@@ -24,8 +24,8 @@ def change(
 
     Example: `tailwatch change firmware --scope 'gpu-a0[1-8]' --from 28.39.2048 --to 28.42.1000`
     """
-    from tailwatch.cli.client import Client
     from tailwatch.cli.output import print_json, say
+    from tailwatch.client import Client
 
     body = {"time": time, "kind": kind, "scope": scope, "from": was, "to": now, "note": note}
     recorded = Client(url).post("/api/v1/changes", body)

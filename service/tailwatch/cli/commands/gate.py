@@ -31,7 +31,7 @@ def gate(
     Example: `tailwatch gate $(tailwatch change firmware --scope 'gpu-a0[1-8]' --to 28.42) && ./upgrade-the-rest`
     """
     from tailwatch.cli import output, verdicts
-    from tailwatch.cli.client import Client
+    from tailwatch.client import Client
     from tailwatch.config import load_settings
     from tailwatch_pipelines.regressions.envelope import accept
     from tailwatch_pipelines.regressions.results import Regression

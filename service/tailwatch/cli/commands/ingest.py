@@ -42,7 +42,7 @@ def ingest(
         # So that a mistyped path does not leave an empty store behind.
         find_files(paths)
         with Service(settings) as service:
-            receipt = load_files(service, paths, job=job, device=device, format=format)
+            receipt = load_files(service.ingestor, paths, job=job, device=device, format=format)
     warn_of(receipt)
     if as_json:
         print_json(receipt)
@@ -56,8 +56,8 @@ def _send(
     paths: list[str], url: str, settings: "Settings", names: dict[str, str | None], format: str | None
 ) -> "Receipt":
     """The bytes go as they are, so the service keeps what it rejects. Of our settings, `[read]` goes along."""
-    from tailwatch.cli.client import Client
     from tailwatch.cli.output import warn
+    from tailwatch.client import Client
     from tailwatch.ingest.batching import Receipt
     from tailwatch.ingest.files import read_pieces
     from tailwatch_pipelines.errors import InputError

@@ -18,8 +18,8 @@ def rejects(
 
     Example: `tailwatch rejects --replay`
     """
-    from tailwatch.cli.client import Client
     from tailwatch.cli.output import print_json, print_table, say
+    from tailwatch.client import Client
 
     with Client(url) as client:
         answer = client.post("/api/v1/rejects/replay") if replay else client.get("/api/v1/rejects", limit=limit)

@@ -17,8 +17,8 @@ def worker(
 
     Example: `tailwatch worker --kafka broker:9092 --topic telemetry nccl --archive s3://telemetry/tailwatch`
     """
-    from tailwatch.archive.worker import work
     from tailwatch.config import load_settings
+    from tailwatch.worker import work
 
     topics = scale_flags.topic_names(topic, context.args)
     work(load_settings(config, kafka={"servers": kafka, "topics": topics}, archive={"url": archive}))

@@ -15,8 +15,8 @@ from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema
 
+from tailwatch.options import KafkaOptions
 from tailwatch.transports.kafka.connection import connection_settings
-from tailwatch.transports.options import KafkaOptions
 
 DOES_NOT_EXIST = "does not exist yet"
 _NO_ID = "0" * 32

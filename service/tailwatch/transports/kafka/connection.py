@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tailwatch.transports.options import KafkaOptions
+from tailwatch.options import KafkaOptions
 from tailwatch.transports.tls import client_context
 
 CLIENT_ID = "tailwatch"

@@ -7,11 +7,11 @@ import structlog
 from aiokafka.errors import KafkaError
 
 from tailwatch.errors import OverloadedError
+from tailwatch.options import KafkaOptions
 from tailwatch.transports.kafka.catalog import DOES_NOT_EXIST, BrokerError, Catalog, Topic
 from tailwatch.transports.kafka.messages import Sink
 from tailwatch.transports.kafka.progress import Progress
 from tailwatch.transports.kafka.reader import OutOfRangeError, Reader
-from tailwatch.transports.options import KafkaOptions
 
 log = structlog.get_logger(__name__)
 

@@ -2,16 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from tailwatch.offsets import Loss, Partition, Position
 
 Headers = tuple[tuple[str, bytes | None], ...]
-
-
-class Partition(NamedTuple):
-    """Equal to aiokafka's `TopicPartition`."""
-
-    topic: str
-    partition: int
 
 
 class Message(Protocol):
@@ -24,23 +19,6 @@ class Message(Protocol):
     timestamp: int | None
     value: bytes | None
     headers: Headers
-
-
-@dataclass(frozen=True)
-class Position:
-    # The next offset to read.
-    offset: int
-    # Offsets mean nothing in another topic of the same name.
-    topic_id: str | None = None
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Offsets that the broker deleted before they were read."""
-
-    partition: Partition
-    resumed_at: Position
-    messages: int
 
 
 @dataclass

@@ -9,11 +9,12 @@ import structlog
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError, NoOffsetForPartitionError, OffsetOutOfRangeError
 
+from tailwatch.offsets import Loss, Partition, Position
+from tailwatch.options import KafkaOptions
 from tailwatch.transports.kafka.catalog import Topic
 from tailwatch.transports.kafka.connection import connection_settings
-from tailwatch.transports.kafka.messages import Fetched, Loss, Partition, Position, Sink
+from tailwatch.transports.kafka.messages import Fetched, Sink
 from tailwatch.transports.kafka.progress import PartitionProgress
-from tailwatch.transports.options import KafkaOptions
 
 log = structlog.get_logger(__name__)
 

@@ -6,17 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 import msgspec
 
 from tailwatch.errors import OverloadedError
+from tailwatch.offsets import LOST_PREFIX, POSITION_PREFIX, Partition, Position, key_of
 from tailwatch.service import Service
 from tailwatch.store.batch import Batch
 from tailwatch.transports.kafka.consumer import Consumer
 from tailwatch.transports.kafka.decoding import MessageDecoder
-from tailwatch.transports.kafka.messages import Fetched, Loss, Message, Partition, Position
+from tailwatch.transports.kafka.messages import Fetched, Message
 from tailwatch.transports.kafka.progress import Progress
 from tailwatch_pipelines.records import SAMPLE_RECORDS, concat_records
-
-POSITION_PREFIX = "kafka/position/"
-# Notes of messages lost to retention, as JSON: topic, partition, messages and time. Alerts are raised from them.
-LOST_PREFIX = "kafka/lost/"
 
 
 async def consume(service: Service) -> None:
@@ -35,12 +32,13 @@ class StoreSink:
 
     async def positions(self, partitions: Collection[Partition]) -> dict[Partition, Position]:
         stored = await asyncio.to_thread(self._service.store.state.under, POSITION_PREFIX)
-        found = {partition: stored.get(_key(POSITION_PREFIX, partition)) for partition in partitions}
+        found = {partition: stored.get(POSITION_PREFIX + key_of(partition)) for partition in partitions}
         return {partition: msgspec.json.decode(text, type=Position) for partition, text in found.items() if text}
 
     async def commit(self, fetched: Fetched) -> None:
-        state = {_key(POSITION_PREFIX, key): msgspec.json.encode(place) for key, place in fetched.after.items()}
-        await self._store(fetched.messages, fetched.size_bytes, state | dict(map(self._note, fetched.losses)))
+        state = {POSITION_PREFIX + key_of(one): msgspec.json.encode(place) for one, place in fetched.after.items()}
+        state |= dict(loss.note(self._service.clock()) for loss in fetched.losses)
+        await self._store(fetched.messages, fetched.size_bytes, state)
 
     async def _store(self, messages: Sequence[Message], size_bytes: int, state: Mapping[str, bytes]) -> None:
         ingestor, now = self._service.ingestor, self._service.clock()
@@ -61,11 +59,6 @@ class StoreSink:
             half = len(messages) // 2
             await self._store(messages[:half], size_bytes // 2, {})
             await self._store(messages[half:], size_bytes // 2, state)
-
-    def _note(self, loss: Loss) -> tuple[str, bytes]:
-        key = f"{_key(LOST_PREFIX, loss.partition)}/{loss.resumed_at.topic_id or ''}/{loss.resumed_at.offset}"
-        note = {**loss.partition._asdict(), "messages": loss.messages, "time": self._service.clock()}
-        return key, msgspec.json.encode(note)
 
 
 def _merged(batches: Sequence[Batch], state: Mapping[str, bytes]) -> list[Batch]:
@@ -88,7 +81,3 @@ def _as_one(batches: Sequence[Batch], state: Mapping[str, bytes], observed: bool
     records = concat_records(batch.records for batch in batches)
     rejects = [reject for batch in batches for reject in batch.rejects]
     return Batch(records, rejects, dict(state), observed=observed, source="Kafka")
-
-
-def _key(prefix: str, partition: Partition) -> str:
-    return f"{prefix}{partition.topic}/{partition.partition}"

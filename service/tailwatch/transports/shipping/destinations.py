@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
-from tailwatch.cli.client import Client
+from tailwatch.client import Client
 from tailwatch_pipelines.errors import InputError
 
 _ANY_STATUS = tuple(range(300, 600))

@@ -12,9 +12,9 @@ from aiokafka.errors import KafkaError, MessageSizeTooLargeError, TopicAuthoriza
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
+from tailwatch.options import KafkaOptions
 from tailwatch.transports.kafka.catalog import BrokerError, Catalog
 from tailwatch.transports.kafka.connection import connection_settings
-from tailwatch.transports.options import KafkaOptions
 from tailwatch.transports.shipping.destinations import OutageError, RefusedError, printable
 from tailwatch.transports.shipping.tail import MAX_PIECE_BYTES
 from tailwatch_pipelines.errors import InputError

@@ -1,4 +1,4 @@
-"""The background tasks that the settings call for: one a receiver, so that a dead one delays no other."""
+"""The background tasks that the settings call for: transports, and one for each receiver of alerts."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,19 +9,34 @@ from functools import partial
 from pydantic import SecretStr
 
 from tailwatch.alerts.alertmanager import AlertmanagerSender
-from tailwatch.alerts.options import Webhook
 from tailwatch.alerts.outbox import Outbox
 from tailwatch.alerts.receivers import Receiver
 from tailwatch.alerts.webhooks import WebhookSender
 from tailwatch.config import Settings
+from tailwatch.options import Webhook
 from tailwatch.service import Service
 from tailwatch.supervision import Task, repeating
+from tailwatch.transports.kafka.connection import connection_settings
+from tailwatch.transports.kafka.storing import consume
+from tailwatch.transports.scraping import scrape_targets, trusted_authorities
 
 POLL_SECONDS = 1
 
 
+def transport_tasks(settings: Settings) -> dict[str, Task]:
+    """Raises InputError for a certificate that cannot be loaded, so that it stops the start and not the task."""
+    tasks: dict[str, Task] = {}
+    if settings.kafka.servers:
+        connection_settings(settings.kafka)
+        tasks["kafka"] = consume
+    if settings.scrape.targets:
+        trusted_authorities(settings.scrape)
+        tasks["scrape"] = scrape_targets
+    return tasks
+
+
 def alert_tasks(settings: Settings) -> dict[str, Task]:
-    """Receivers are named by their place in the settings, never by their URL."""
+    """Receivers are named by their place in the settings, never by their URL. A dead one delays no other."""
     tasks: dict[str, Task] = {"outbox": _tidy_outbox}
     for number, url in enumerate(settings.alerts.alertmanagers, 1):
         tasks[f"alertmanager {number}"] = partial(_feed_alertmanager, f"alertmanager {number}", url)

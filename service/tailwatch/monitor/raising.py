@@ -7,11 +7,12 @@ import polars as pl
 
 from tailwatch.alerts.incidents import incident_alerts
 from tailwatch.alerts.ledger import ALERTS, INSTANT, Ledger
-from tailwatch.alerts.model import Alert, Kind
+from tailwatch.alerts.model import Alert
 from tailwatch.alerts.ports import End, Surroundings, port_alerts
 from tailwatch.alerts.regressions import regression_alert
 from tailwatch.alerts.wording import alert_id, linked
 from tailwatch.monitor.tick import Tick
+from tailwatch.options import Kind
 from tailwatch.store.results import Item
 from tailwatch_pipelines.fabric.cabling import PAIR, cabling_at
 from tailwatch_pipelines.fabric.joined import JoinedHistory

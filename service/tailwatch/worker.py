@@ -6,20 +6,20 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
-import msgspec
 import structlog
 
-from tailwatch.archive.bucket import ArchiveError, Bucket, open_bucket, own_group, prepare
+from tailwatch.archive.bucket import Bucket, open_bucket, own_group, prepare
 from tailwatch.archive.commits import CommitLog, FencedError, Positions
 from tailwatch.clock import utc_now
 from tailwatch.config import Settings
+from tailwatch.errors import ArchiveError
 from tailwatch.logs import configure_logging
+from tailwatch.offsets import Partition, Position, key_of
 from tailwatch.store.batch import Batch
 from tailwatch.transports.kafka.connection import connection_settings
 from tailwatch.transports.kafka.consumer import Consumer
 from tailwatch.transports.kafka.decoding import MessageDecoder
-from tailwatch.transports.kafka.messages import Fetched, Loss, Partition, Position
-from tailwatch.transports.kafka.storing import LOST_PREFIX
+from tailwatch.transports.kafka.messages import Fetched
 from tailwatch_pipelines.errors import InputError
 
 log = structlog.get_logger(__name__)
@@ -77,15 +77,15 @@ class ArchiveSink:
 
     async def positions(self, partitions: Collection[Partition]) -> dict[Partition, Position]:
         _, positions = await self._reaching(self._log.newest)
-        log.info("assigned", partitions=sorted(map(_key, partitions)))
-        return {partition: positions[_key(partition)] for partition in partitions if _key(partition) in positions}
+        log.info("assigned", partitions=sorted(map(key_of, partitions)))
+        return {partition: positions[key_of(partition)] for partition in partitions if key_of(partition) in positions}
 
     async def commit(self, fetched: Fetched) -> None:
         def decode_and_commit() -> None:
             if self._problem:
                 # Decoding is the costly part, so an outage is waited out on something cheap.
                 self._log.newest()
-            notes = Batch(state=dict(map(_note, fetched.losses)))
+            notes = Batch(state=dict(loss.note(utc_now()) for loss in fetched.losses))
             batches = [*self._decoder.batches(fetched.messages, utc_now()), notes]
             self._log.append(batches, _by_key(fetched.before), _by_key(fetched.after))
 
@@ -105,15 +105,5 @@ class ArchiveSink:
         return result
 
 
-def _key(partition: Partition) -> str:
-    return f"{partition.topic}/{partition.partition}"
-
-
 def _by_key(positions: Mapping[Partition, Position]) -> Positions:
-    return {_key(partition): place for partition, place in positions.items()}
-
-
-def _note(loss: Loss) -> tuple[str, bytes]:
-    place = f"{_key(loss.partition)}/{loss.resumed_at.topic_id or ''}/{loss.resumed_at.offset}"
-    note = {**loss.partition._asdict(), "messages": loss.messages, "time": utc_now()}
-    return LOST_PREFIX + place, msgspec.json.encode(note)
+    return {key_of(partition): place for partition, place in positions.items()}
