@@ -94,8 +94,9 @@ class FrameHistory:
         columns: Sequence[str] | None = None,
         where: Where | None = None,
     ) -> pl.DataFrame:
-        time = RECORDS[record].time_column
-        rows = self._frames[record].filter(span.holds(time) | pl.col(time).is_null(), *matching(where))
+        rows, time = self._frames[record], RECORDS[record].time_column
+        if where or span != ALWAYS:
+            rows = rows.filter(span.holds(time) | pl.col(time).is_null(), *matching(where))
         return rows.select(columns) if columns else rows
 
     def extent(self, record: RecordName) -> Span | None:

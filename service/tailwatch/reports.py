@@ -6,7 +6,6 @@ import polars as pl
 
 from tailwatch.monitor.audit import FINDINGS, stored_states
 from tailwatch.service import Service
-from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import ALWAYS, LATEST, Span
 from tailwatch_pipelines.records import TEXT, TIME, RecordName
 from tailwatch_pipelines.reports.audit.port_states import port_states
@@ -47,7 +46,7 @@ def cluster_at(service: Service, time: datetime | None) -> Cluster:
 
 def coverage_of(service: Service, live: bool) -> Coverage:
     """Files have no arrival times, so with them nothing is judged against the wall clock."""
-    limits, history = service.settings.reports, JoinedHistory(service.store, service.settings.identity)
+    limits, history = service.settings.reports, service.history()
     windows = {name: span for name in EXAMINED if (span := _recent(service, name, limits.coverage_seconds, live))}
     sources = pl.DataFrame([vars(source) for source in service.store.sources.list()], _SOURCES)
     return coverage(history, windows, history.renamed(sources), service.clock() if live else None, limits)

@@ -15,8 +15,7 @@ from tailwatch.monitor.monitor import Monitor
 from tailwatch.store.store import ARCHIVE_CLAIM, Store
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.executor import LocalExecutor
-from tailwatch_pipelines.fabric.joined import joined
-from tailwatch_pipelines.history import History
+from tailwatch_pipelines.fabric.joined import JoinCache, JoinedHistory
 
 
 class Service:
@@ -37,6 +36,7 @@ class Service:
             self.store.close()
             raise
         self.keeper = Keeper(self.store, self.bucket, self.health) if self.bucket else None
+        self._joins = JoinCache()
         self.ingestor = Ingestor(self.store.append, settings, clock)
         self.monitor = Monitor(self.store, self.history, settings, self._ray or LocalExecutor(), self.health)
         self.housekeeping = Housekeeping(self.store, self.monitor, self.keeper)
@@ -47,9 +47,9 @@ class Service:
         if self._ray:
             self.transports["ray"] = self._ray.figures
 
-    def history(self) -> History:
+    def history(self) -> JoinedHistory:
         """The stored rows, with names resolved and jobs and GPUs filled in."""
-        return joined(self.store, self.settings.identity)
+        return JoinedHistory(self.store, self.settings.identity, self._joins)
 
     def problems(self) -> dict[str, str]:
         writer = self.ingestor.writer.problem

@@ -2,13 +2,13 @@ import pytest
 from pydantic import ValidationError
 
 from tailwatch_pipelines.fabric.identity import IdentityOptions
-from tailwatch_pipelines.fabric.joined import joined
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tests.reports.rows import history, link, sample, setting
 
 
 def ports_named(*spelled, options=None, **records):
     samples = [sample(device, port, time) for time, (device, port) in enumerate(spelled)]
-    view = joined(history(ports=samples, **records), IdentityOptions(**options or {}))
+    view = JoinedHistory(history(ports=samples, **records), IdentityOptions(**options or {}))
     named = view.read("ports").sort("time").select("device", "port").rows()
     assert set(view.names().select("device", "port").rows()) == set(named)
     return named

@@ -3,14 +3,14 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from tailwatch_pipelines.fabric.identity import IdentityOptions
-from tailwatch_pipelines.fabric.joined import joined
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.records import RECORDS
 from tests.reports.rows import collective, history, link, sample, setting
 
 
 def view(options=None, **records):
-    return joined(history(**records), IdentityOptions(**options or {}))
+    return JoinedHistory(history(**records), IdentityOptions(**options or {}))
 
 
 def inspected(host, time, **more):
@@ -33,7 +33,7 @@ def test_consistent_records_are_unchanged(record):
         collectives=[collective("n1", gpu=0)],
         placements=[placed("other", "n1", 0)],
     )
-    assert_frame_equal(joined(sent, IdentityOptions()).read(record), sent.read(record))
+    assert_frame_equal(JoinedHistory(sent, IdentityOptions()).read(record), sent.read(record))
     assert_frame_equal(view().read(record), RECORDS[record].empty())
 
 

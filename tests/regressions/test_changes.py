@@ -1,6 +1,7 @@
 import pytest
 
 from tailwatch_pipelines.fabric.cabling import cabling_at
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.history import FrameHistory
 from tailwatch_pipelines.regressions.changes import find_changes, scope_names
 from tailwatch_pipelines.regressions.fleet import Cohort, Fleet
@@ -77,5 +78,5 @@ def test_a_scope_reaches_jobs_their_hosts_and_the_switches_that_they_can_cross(s
     )
     placed = {"rack": "h1 h2", "pod": "h1 h3", "wide": "h1 h4", "solo": "h3"}
     cohorts = {number: Cohort(job, frozenset(hosts.split())) for number, (job, hosts) in enumerate(placed.items())}
-    fleet = Fleet(cohorts, cabling_at(cabled["links"], at(0)), FrameHistory({}).names())
+    fleet = Fleet(cohorts, Fabric(cabling_at(cabled["links"], at(0)), ["h1", "h2", "h3", "h4", "h9"]), ())
     assert [cohorts[number].job for number in fleet.exposures({scope: at(0)})] == jobs.split()

@@ -4,6 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import polars as pl
 
+from tailwatch_pipelines.fabric.identity import IdentityOptions
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import FrameHistory
 from tailwatch_pipelines.records import RECORDS
 
@@ -24,6 +26,10 @@ def frame(record, rows):
 
 def history(**records):
     return FrameHistory({name: frame(name, rows) for name, rows in records.items()})
+
+
+def joined(**records):
+    return JoinedHistory(history(**records), IdentityOptions())
 
 
 def link(a_device, a_port, b_device, b_port, **more):

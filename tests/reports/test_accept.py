@@ -12,7 +12,7 @@ from tailwatch_pipelines.reports.accept.markdown import as_markdown
 from tailwatch_pipelines.reports.accept.report import accept
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tests.reports.fabrics import NICS, fabric
-from tests.reports.rows import at, collective, history, sample, setting
+from tests.reports.rows import at, collective, joined, sample, setting
 
 LINKS = fabric(units=2, hosts=2, spines=2, nics=NICS[:1], speed_gbps=100.0)
 SPREAD, PACKED = ("gpu-0-0", "gpu-1-0"), ("gpu-0-0", "gpu-0-1")
@@ -20,7 +20,7 @@ SPREAD, PACKED = ("gpu-0-0", "gpu-1-0"), ("gpu-0-0", "gpu-0-1")
 
 def report(criteria=None, **records):
     wanted = criteria and parse_criteria(criteria, "limits.toml")
-    return accept(history(**records), ALWAYS, wanted, ReportThresholds(), IdentityOptions())
+    return accept(joined(**records), ALWAYS, wanted, ReportThresholds(), IdentityOptions())
 
 
 def figures(criteria, **records):

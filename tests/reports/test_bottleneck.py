@@ -3,7 +3,7 @@ import pytest
 from tailwatch_pipelines.history import ALWAYS
 from tailwatch_pipelines.reports.bottleneck.report import bottlenecks
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tests.reports.rows import collective, history, link, sample
+from tests.reports.rows import collective, joined, link, sample
 
 STEPS = 200
 
@@ -25,7 +25,7 @@ def activity(hosts=("n1", "n2"), **ratios):
 
 
 def judged(**records):
-    [job] = bottlenecks(history(**records), ALWAYS, ReportThresholds()).jobs
+    [job] = bottlenecks(joined(**records), ALWAYS, ReportThresholds()).jobs
     return job
 
 

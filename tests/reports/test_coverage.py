@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from tailwatch_pipelines.fabric.identity import IdentityOptions
-from tailwatch_pipelines.fabric.joined import joined
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.reports.coverage.report import EXAMINED, coverage
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tests.reports.fabrics import NICS, fabric, ports_of
@@ -31,7 +31,7 @@ def healthy():
 
 def report(records, last_seen=None, now=300):
     """`last_seen` gives devices another last time and last arrival."""
-    view = joined(history(**records), IdentityOptions())
+    view = JoinedHistory(history(**records), IdentityOptions())
     devices = view.names().select("record", "device").unique().rows()
     rows = [(*source, *map(at, (last_seen or {}).get(source[1], (290, 291)))) for source in devices]
     schema = {

@@ -2,7 +2,7 @@ import pytest
 
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.identity import IdentityOptions
-from tailwatch_pipelines.fabric.joined import joined
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.reports.inventory import Cluster
 from tests.reports.fabrics import fabric
 from tests.reports.rows import at, collective, history, link, setting
@@ -14,7 +14,7 @@ PLACEMENTS = [{"job": "wide", "host": host, "start": 0, "end": 100, "gpu": 1} fo
 
 def cluster(seconds=50, links=None, **records):
     sent = history(links=links or fabric(declared=True), **{"placements": PLACEMENTS} | records)
-    return Cluster(joined(sent, IdentityOptions()), at(seconds), at(seconds), IdentityOptions())
+    return Cluster(JoinedHistory(sent, IdentityOptions()), at(seconds), at(seconds), IdentityOptions())
 
 
 def find(cluster, device=None, port=None, gpu=None, job=None):

@@ -5,6 +5,8 @@ import pytest
 
 from tailwatch.web import picture
 from tailwatch.web.fabric import MOST_IN_A_TIER, fabric_picture
+from tailwatch_pipelines.fabric.cabling import cabling_at
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.incidents.results import Culprit, Hop, Incident
 from tailwatch_pipelines.records import LINKS
 from tests.support.service import SetClock, client_of, open_service
@@ -27,7 +29,8 @@ def clos(leaves, hosts_a_leaf, spines):
         (f"leaf{leaf}", f"swp{n}", f"node{leaf}-{n}", "mlx5_0") for leaf in range(leaves) for n in range(hosts_a_leaf)
     ]
     up = [(f"leaf{leaf}", f"swp9{n}", f"spine{n}", f"swp{leaf}") for leaf in range(leaves) for n in range(spines)]
-    return LINKS.conform(pl.DataFrame(down + up, ["a_device", "a_port", "b_device", "b_port"], orient="row"))
+    links = LINKS.conform(pl.DataFrame(down + up, ["a_device", "a_port", "b_device", "b_port"], orient="row"))
+    return Fabric(cabling_at(links, SetClock()()))
 
 
 def incident_at(*culprits, path=()):

@@ -1,14 +1,35 @@
 """Which cable was where at a given time."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 import polars as pl
 
 from tailwatch_pipelines.history import EARLIEST
 
+Port = tuple[str, str]
+
 END_COLUMNS = ("device", "port", "kind", "guid")
 PAIR = ["device", "port", "peer_device", "peer_port"]
 SEEN = pl.col("origin") == "seen"
+
+
+class End(NamedTuple):
+    """A cable, seen from one of its ports."""
+
+    device: str
+    port: str
+    peer_device: str
+    peer_port: str
+    kind: str | None
+    speed_gbps: float | None
+    width: int | None
+    rail: str | None
+    plane: str | None
+    gpu: int | None
+    cable: str | None
+    optic: str | None
+    rack: str | None
 
 
 def both_ends(links: pl.DataFrame) -> pl.DataFrame:
@@ -39,6 +60,14 @@ def cabling_at(links: pl.DataFrame, time: datetime) -> pl.DataFrame:
     return latest.join(latest, left_on=PAIR, right_on=PAIR[2:] + PAIR[:2], how="semi").sort("device", "port")
 
 
+def recablings(links: pl.DataFrame) -> list[datetime]:
+    """When a port's link differs from its last one, in order. Discovery that only repeats itself is no recabling."""
+    ends = both_ends(links.drop_nulls("time")).sort("time")
+    link = pl.struct(pl.exclude("time")).hash()
+    moved = ends.filter(link.ne_missing(link.shift().over("device", "port", "origin")))
+    return moved["time"].unique().sort().to_list()
+
+
 def vanished(links: pl.DataFrame, time: datetime) -> pl.DataFrame:
     """Links that discovery saw once but no longer lists, as PAIR from both ends. `cabling_at` keeps them, because a
     dead link is still where its cable is.
@@ -58,14 +87,12 @@ def vanished(links: pl.DataFrame, time: datetime) -> pl.DataFrame:
     return pl.concat([gone, mirrored]).unique()
 
 
-def nic_gpus(settings: pl.DataFrame) -> pl.DataFrame:
-    """One row (device, port, gpu) for each GPU that a host's latest `nvidia-smi topo -m` puts nearest to a NIC."""
-    return (
+def nic_gpus(settings: pl.DataFrame) -> dict[Port, list[int]]:
+    """The GPUs that a host's latest `nvidia-smi topo -m` puts nearest to each NIC."""
+    latest = (
         settings.filter(pl.col("key") == "gpu", pl.col("port").is_not_null(), pl.col("run").is_null())
         .sort("time")
         .unique(["device", "port"], keep="last")
-        .select("device", "port", gpu=pl.col("value").str.extract_all(r"\d+"))
-        .explode("gpu")
-        .with_columns(pl.col("gpu").cast(pl.Int64, strict=False))
-        .drop_nulls("gpu")
+        .select("device", "port", pl.col("value").str.extract_all(r"[0-9]{1,9}"))
     )
+    return {(device, port): sorted(map(int, gpus)) for device, port, gpus in latest.iter_rows() if gpus}

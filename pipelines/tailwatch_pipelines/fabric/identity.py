@@ -45,7 +45,7 @@ class IdentityOptions(Options):
         return patterns
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Identity:
     """The spellings that differ from the name to use. Both parts are empty where the spelling is consistent."""
 

@@ -1,17 +1,23 @@
-"""A history in which names are resolved, and jobs and GPUs are filled in from placement."""
+"""A history in which names are resolved, jobs and GPUs are filled in from placement, and the fabric is known."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from datetime import timedelta
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import cached_property, lru_cache
+from threading import RLock
+from typing import Any, NamedTuple, TypeVar
 
 import polars as pl
 
 from tailwatch_pipelines.fabric import identity, placement
-from tailwatch_pipelines.fabric.cabling import nic_gpus
+from tailwatch_pipelines.fabric.cabling import Port, cabling_at, nic_gpus, recablings
+from tailwatch_pipelines.fabric.hosts import has_nic_names
 from tailwatch_pipelines.fabric.identity import Identity, IdentityOptions
-from tailwatch_pipelines.history import ALWAYS, History, Span, Where, matching
-from tailwatch_pipelines.records import PORT_KEY, PORT_METRICS, RECORDS, RecordName
+from tailwatch_pipelines.fabric.model import Fabric
+from tailwatch_pipelines.fabric.placement import Tenancies
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, History, Span, Where, matching
+from tailwatch_pipelines.records import INTEGER, PORT_KEY, PORT_METRICS, RECORDS, SAMPLE_RECORDS, TEXT, RecordName
 
 # Each record's columns of devices, with the column of that device's ports.
 NAMED: Mapping[RecordName, Mapping[str, str | None]] = {
@@ -30,17 +36,62 @@ PLACED: Mapping[RecordName, tuple[str, ...]] = {
     "timings": ("time", "host", "job", "job_guessed"),
     "gpus": ("time", "host", "job", "gpu"),
 }
+# Recablings are rare, and an analysis looks at the fabric on both sides of a few.
+MOST_FABRICS = 4
+
+T = TypeVar("T")
 
 
-def joined(history: History, options: IdentityOptions) -> History:
-    """Nothing is read until the first question. Names and placements that arrive after it are not seen."""
-    return JoinedHistory(history, options)
+class Hosts(NamedTuple):
+    """What samples and placements show to be hosts, cabled or not."""
+
+    known: frozenset[str]
+    with_gpus: frozenset[str]
+
+
+class JoinCache:
+    """What is worked out from names and descriptions, kept from one JoinedHistory of a store to the next."""
+
+    def __init__(self) -> None:
+        self._lock = RLock()
+        self._kept: dict[str, tuple[Sequence[object], Any]] = {}
+
+    def get(self, name: str, inputs: Sequence[object], build: Callable[[], T]) -> T:
+        """Built again only when an input differs."""
+        with self._lock:
+            kept = self._kept.get(name)
+            value: T = kept[1] if kept and all(map(_same, kept[0], inputs)) else build()
+            self._kept[name] = inputs, value
+            return value
+
+    def grown(
+        self, name: str, rows: pl.DataFrame, key: object, empty: Callable[[], T], extend: Callable[[T, pl.DataFrame], T]
+    ) -> T:
+        """A value that takes in `rows` as they are appended. It starts again when `key` differs or rows have moved."""
+        with self._lock:
+            (old_key, count, last), value = self._kept.get(name, ((None, 0, None), None))
+            # A row is stored once, so if the last one seen is still in its place, none before it has gone.
+            if not (isinstance(count, int) and 0 < count <= rows.height) or (key, rows.row(count - 1)) != (
+                old_key,
+                last,
+            ):
+                count, value = 0, empty()
+            grown: T = extend(value, rows.slice(count)) if count < rows.height else value
+            self._kept[name] = (key, rows.height, rows.row(-1) if rows.height else None), grown
+            return grown
+
+
+def _same(old: object, new: object) -> bool:
+    if isinstance(old, pl.DataFrame) and isinstance(new, pl.DataFrame):
+        return old is new or old.equals(new)
+    return old is new or old == new
 
 
 class JoinedHistory:
-    def __init__(self, history: History, options: IdentityOptions) -> None:
-        self._sent = history
-        self._options = options
+    """Nothing is read until the first question. Names and descriptions that arrive after it may not be seen."""
+
+    def __init__(self, history: History, options: IdentityOptions, cache: JoinCache | None = None) -> None:
+        self._sent, self._options, self._cache = history, options, cache or JoinCache()
 
     def read(
         self,
@@ -50,11 +101,13 @@ class JoinedHistory:
         columns: Sequence[str] | None = None,
         where: Where | None = None,
     ) -> pl.DataFrame:
+        if record not in SAMPLE_RECORDS and record != "links" and self._consistent:
+            return self._sent.read(record, span, columns=columns, where=where)
         wanted, where = list(columns or RECORDS[record].schema), dict(where or {})
         if record == "changes":
             rows = self._changes(span)
         elif record == "links":
-            rows = self._links(span)
+            rows = self._links if span == ALWAYS else self._links.filter(span.holds() | pl.col("time").is_null())
         elif record in PLACED and not {"job", "gpu"}.isdisjoint([*wanted, *where]):
             rows = self._placed(record, span, wanted, where)
         else:
@@ -67,7 +120,29 @@ class JoinedHistory:
     def names(self) -> pl.DataFrame:
         if self._consistent:
             return self._sent_names
-        return self.renamed(self._sent_names).unique()
+        inputs = self._sent_names, self._identity
+        return self._cache.get("names", inputs, lambda: self.renamed(self._sent_names).unique(maintain_order=True))
+
+    def tenancies(self, span: Span = ALWAYS) -> pl.DataFrame:
+        """(job, host, gpu, start, end) for each unbroken stay that overlaps `span`. An open one ends at LATEST."""
+        return self._tenancies.during(span)
+
+    def fabric(self, time: datetime) -> Fabric:
+        """The same object for all times between two recablings, until cabling or a host is new."""
+        times = self.recablings
+        index = bisect_right(times, time)
+        return self._fabrics(times[index - 1] if index else EARLIEST)
+
+    def fabric_of(self, cabling: pl.DataFrame) -> Fabric:
+        return Fabric(cabling, *self.hosts, self._nearest_gpus)
+
+    @cached_property
+    def recablings(self) -> list[datetime]:
+        return self._cache.get("recablings", [self._links], lambda: recablings(self._links))
+
+    @cached_property
+    def hosts(self) -> Hosts:
+        return self._cache.get("hosts", (self.names(), self._placed_hosts, self._identity), self._find_hosts)
 
     def renamed(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Give the names to use to a frame's `device` column and, if it has one, its `port` column."""
@@ -82,16 +157,65 @@ class JoinedHistory:
         return self._sent.read("placements")
 
     @cached_property
+    def _placed_hosts(self) -> frozenset[str]:
+        """As they were sent."""
+        return self._cache.grown(
+            "placed hosts",
+            self._sent_placements,
+            None,
+            frozenset[str],
+            lambda hosts, rows: hosts.union(rows["host"].unique()),
+        )
+
+    def _find_hosts(self) -> Hosts:
+        names = self.names()
+        ports = names.filter(record="ports").group_by("device").agg("port")
+        known = {device for device, own in ports.iter_rows() if has_nic_names(own)}
+        known.update(self._identity.devices.get(host, host) for host in self._placed_hosts)
+        known.update(names.filter(record="timings")["device"])
+        with_gpus = frozenset(names.filter(pl.col("record").is_in(["collectives", "gpus"]))["device"])
+        return Hosts(with_gpus | known, with_gpus)
+
+    @cached_property
+    def _fabrics(self) -> Callable[[datetime], Fabric]:
+        # The closure leaves out `self`, which would keep this history's frames for as long as the cache.
+        links, hosts, nearest = self._links, self.hosts, self._nearest_gpus
+
+        def fabric(time: datetime) -> Fabric:
+            return Fabric(cabling_at(links, time), *hosts, nearest)
+
+        return self._cache.get("fabrics", (links, hosts, nearest), lambda: lru_cache(MOST_FABRICS)(fabric))
+
+    @cached_property
+    def _nearest_gpus(self) -> Mapping[Port, list[int]]:
+        settings, names = self._sent.read("settings"), self._identity
+        return self._cache.get(
+            "nearest GPUs",
+            (settings, names),
+            lambda: nic_gpus(names.renamed(settings.filter(key="gpu"), "device", "port")),
+        )
+
+    @cached_property
+    def _links(self) -> pl.DataFrame:
+        inputs = self._sent.read("links"), self._identity, self._nearest_gpus
+        return self._cache.get("links", inputs, lambda: _named_links(*inputs))
+
+    @cached_property
     def _identity(self) -> Identity:
-        links = self._sent.read("links")
-        hardware = self._sent.read("settings", where={"key": ["guid", "netdev"]}).sort("time")
+        links, settings = self._sent.read("links"), self._sent.read("settings")
+        inputs = self._sent_names, links, settings, self._placed_hosts, self._options
+        return self._cache.get("identity", inputs, lambda: self._resolve(links, settings))
+
+    def _resolve(self, links: pl.DataFrame, settings: pl.DataFrame) -> Identity:
+        hardware = settings.filter(pl.col("key").is_in(["guid", "netdev"])).sort("time")
+        placed = pl.Series("device", list(self._placed_hosts), TEXT).to_frame()
         netdevs = hardware.filter(key="netdev").drop_nulls("port").select("device", "port", netdev="value")
         cabled = pl.when(pl.col("origin") == "seen").then(identity.DISCOVERY).otherwise(identity.PLAN)
         mentions = [
             self._sent_names.select("device", "port", source=identity.SAMPLE),
             *(links.select(device=f"{end}_device", port=f"{end}_port", source=cabled) for end in "ab"),
-            self._sent_placements.select(device=pl.col("host").unique(), port=None, source=identity.PLACEMENT),
-            self._sent.read("settings", columns=["device", "port"]).unique().with_columns(source=identity.SETTING),
+            placed.select("device", port=None, source=identity.PLACEMENT),
+            settings.select("device", "port").unique().with_columns(source=identity.SETTING),
         ]
         # A GUID at a host's end of a link is that of one NIC; a switch has one for all its ports.
         guids = [
@@ -118,8 +242,15 @@ class JoinedHistory:
         return dict(sent)
 
     @cached_property
-    def _tenancies(self) -> pl.DataFrame:
-        return placement.tenancies(self._identity.renamed(self._sent_placements, "host"))
+    def _tenancies(self) -> Tenancies:
+        names = self._identity
+        return self._cache.grown(
+            "tenancies",
+            self._sent_placements,
+            names.devices,
+            Tenancies,
+            lambda held, rows: held.extended(names.renamed(rows, "host")),
+        )
 
     def _named(self, record: RecordName, span: Span, wanted: Sequence[str], where: Where) -> pl.DataFrame:
         """Rows under the names to use, for a record with one column of devices."""
@@ -151,7 +282,7 @@ class JoinedHistory:
     def _placed(self, record: RecordName, span: Span, wanted: Sequence[str], where: Where) -> pl.DataFrame:
         """Rows with their job and GPU filled in: all that match `where`, and perhaps more."""
         by_rank = record == "collectives" and self._options.ranks_in_gpu_order
-        if self._tenancies.is_empty():
+        if self._sent_placements.is_empty():
             return self._named(record, span, list(dict.fromkeys([*wanted, *where])), where)
         needed = list(dict.fromkeys([*wanted, *where, *PLACED[record], *(("comm", "rank", "pid") if by_rank else ())]))
         # Filtering by rank or communicator first would hide the order of a host's ranks.
@@ -170,7 +301,7 @@ class JoinedHistory:
         if record != "gpus":
             rows = self._named(record, span, columns, {**where, "job_guessed": [True]})
             return rows.filter(~pl.col("job").is_in(list(jobs)))
-        hosts = placement.during(self._tenancies, span).filter(pl.col("job").is_in(list(jobs)))["host"].unique()
+        hosts = self.tenancies(span).filter(pl.col("job").is_in(list(jobs)))["host"].unique()
         if hosts.is_empty():
             return RECORDS[record].empty().select(columns)
         return self._named(record, span, columns, {"host": hosts.to_list(), **where}).filter(pl.col("job").is_null())
@@ -189,7 +320,7 @@ class JoinedHistory:
         open_rows = rows.filter(mask)
         first, last = open_rows.select(first=pl.col("time").min(), last=pl.col("time").max()).row(0)
         span = Span(first, last + timedelta(microseconds=1))
-        held = placement.during(self._tenancies, span)
+        held = self.tenancies(span)
         if held.is_empty():
             return rows.select(columns)
         filled = placement.with_placements(open_rows, held)
@@ -204,16 +335,18 @@ class JoinedHistory:
         names = pl.col("scope").str.split(" ").list.eval(pl.element().replace(self._identity.devices))
         return changes.with_columns(names.list.join(" "))
 
-    def _links(self, span: Span) -> pl.DataFrame:
-        links = self._sent.read("links", span)
-        for device, port in NAMED["links"].items():
-            links = self._identity.renamed(links, device, port)
-        nearest = nic_gpus(self._named("settings", ALWAYS, list(RECORDS["settings"].schema), {"key": ["gpu"]}))
-        only = nearest.filter(pl.len().over("device", "port") == 1).rename({"gpu": "nearest"})
-        for end in "ab" if only.height else "":
-            links = links.join(only, left_on=[f"{end}_device", f"{end}_port"], right_on=["device", "port"], how="left")
-            links = links.with_columns(gpu=pl.coalesce("gpu", "nearest")).drop("nearest")
-        return links
+
+def _named_links(links: pl.DataFrame, names: Identity, nearest: Mapping[Port, list[int]]) -> pl.DataFrame:
+    """Under the names to use. A link that names no GPU gets the one GPU that is nearest to its NIC."""
+    for device, port in NAMED["links"].items():
+        links = names.renamed(links, device, port)
+    rows = [(*nic, gpus[0]) for nic, gpus in nearest.items() if len(gpus) == 1]
+    only = pl.DataFrame(rows, {"device": TEXT, "port": TEXT, "nearest": INTEGER}, orient="row")
+    for end in "ab" if rows else "":
+        nic = [f"{end}_device", f"{end}_port"]
+        links = links.join(only, left_on=nic, right_on=["device", "port"], how="left", maintain_order="left")
+        links = links.with_columns(gpu=pl.coalesce("gpu", "nearest")).drop("nearest")
+    return links
 
 
 def _one_source_a_metric(rows: pl.DataFrame, ports: pl.DataFrame) -> pl.DataFrame:

@@ -1,30 +1,70 @@
 """Which job held which host and GPU at a given time."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import polars as pl
 
-from tailwatch_pipelines.history import LATEST, Span
+from tailwatch_pipelines.history import ALWAYS, LATEST, Span
+from tailwatch_pipelines.records import INTEGER, TEXT, TIME
 
 # A GPU's job label vouches for a minute beyond its sample, so a job seems to overlap its successor by that much.
 HANDOVER = timedelta(minutes=1)
 STAY = ("job", "host", "gpu")
+_STAYS = {"job": TEXT, "host": TEXT, "gpu": INTEGER, "start": TIME, "until": TIME}
+# Appending leaves a frame in chunks, and each chunk slows every later slice a little.
+MOST_CHUNKS = 64
 
 
-def tenancies(placements: pl.DataFrame) -> pl.DataFrame:
-    """Placements of real jobs as (job, host, gpu, start, end), with an end, and one row for each unbroken stay.
+class Tenancies:
+    """One row (job, host, gpu, start, end) for each unbroken stay of a real job, always with an end.
 
     A job sent first as running and then as finished has that end. An open placement ends when another job is placed
-    on its host or GPU.
+    on its host or GPU. Rows are kept in the order of their ends, so adding or finding recent ones costs the same
+    however long the past is.
     """
-    held = placements.filter(pl.col("run").is_null()).group_by(*STAY, "start").agg(pl.col("end").max())
-    stays = _unbroken(_closed(held)).sort("start", "job")
-    successor = pl.col("start").shift(-1).over("host", "gpu")
-    handed_over = successor.is_between(pl.max_horizontal("start", pl.col("end") - HANDOVER), "end", closed="right")
-    return stays.select(*STAY, "start", end=pl.when(handed_over).then(successor).otherwise("end"))
+
+    def __init__(self, placements: pl.DataFrame | None = None, stays: pl.DataFrame | None = None) -> None:
+        # In both, `until` is the end with open placements closed, and before any handover.
+        empty = pl.DataFrame(schema={**_STAYS, "end": TIME})
+        self._placements = empty if placements is None else placements
+        self._stays = empty if stays is None else stays
+
+    def during(self, span: Span) -> pl.DataFrame:
+        _, later = _split(self._stays, span.start)
+        return later.filter(pl.col("start") < span.end, pl.col("end") > span.start).drop("until")
+
+    def extended(self, placements: pl.DataFrame) -> "Tenancies":
+        """New placements change nothing that ended before the first of them starts."""
+        added = placements.filter(pl.col("run").is_null()).select(*STAY, "start", "end")
+        if added.is_empty():
+            return self
+        since: datetime = added.select(pl.col("start").min()).item()
+        settled, unsettled = _split(self._placements, since)
+        closed = _closed(pl.concat([unsettled.drop("until"), added]))
+        past, ongoing = _split(self._stays, since)
+        begun = ongoing.filter(pl.col("start") < since).select(*STAY, "start", end=pl.lit(since, TIME))
+        stays = _unbroken(pl.concat([begun, closed.select(*STAY, "start", end="until")])).rename({"end": "until"})
+        _, just_ended = _split(past, since - HANDOVER)
+        stays = _handed_over(stays, pl.concat([just_ended.drop("end"), stays]))
+        return Tenancies(_appended(settled, closed), _appended(past, stays))
 
 
-def _closed(held: pl.DataFrame) -> pl.DataFrame:
+def _split(rows: pl.DataFrame, time: datetime) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The rows that ended before `time`, and the rest."""
+    index = rows["until"].search_sorted(pl.Series([time], dtype=TIME), side="left").item()
+    return rows.slice(0, index), rows.slice(index)
+
+
+def _appended(earlier: pl.DataFrame, later: pl.DataFrame) -> pl.DataFrame:
+    rows = earlier.vstack(later.select(earlier.columns).sort("until"))
+    return rows.rechunk() if rows.n_chunks() > MOST_CHUNKS else rows
+
+
+def _closed(placements: pl.DataFrame) -> pl.DataFrame:
+    """One row for each start, with `until`."""
+    held = placements.group_by(*STAY, "start").agg(pl.col("end").max())
+    if not held["end"].has_nulls():
+        return held.with_columns(until=pl.max_horizontal("start", "end"))
     held = held.with_row_index("placement")
     same_gpu = (pl.col("gpu") == pl.col("gpu_next")).fill_null(True)
     successors = (
@@ -34,9 +74,33 @@ def _closed(held: pl.DataFrame) -> pl.DataFrame:
         .group_by("placement")
         .agg(superseded=pl.col("start_next").min())
     )
-    return held.join(successors, on="placement", how="left").with_columns(
-        end=pl.coalesce("end", "superseded", pl.lit(LATEST))
+    until = pl.max_horizontal("start", pl.coalesce("end", "superseded", pl.lit(LATEST)))
+    return held.join(successors, on="placement", how="left").with_columns(until=until)
+
+
+def _handed_over(stays: pl.DataFrame, successors: pl.DataFrame) -> pl.DataFrame:
+    """Add `end`: a stay gives way to the first one that starts on its GPU within its last HANDOVER."""
+    seat = pl.col("gpu").fill_null(-1)
+    starts = successors.select("host", seat=seat, successor="start").sort("successor")
+    return (
+        stays.with_columns(seat=seat, leaving=pl.max_horizontal("start", pl.col("until") - HANDOVER))
+        .sort("leaving")
+        .join_asof(
+            starts,
+            left_on="leaving",
+            right_on="successor",
+            by=["host", "seat"],
+            strategy="forward",
+            allow_exact_matches=False,
+            check_sortedness=False,
+        )
+        .with_columns(end=pl.min_horizontal("until", "successor"))
     )
+
+
+def tenancies(placements: pl.DataFrame) -> pl.DataFrame:
+    """All at once. An analysis asks its history instead, which keeps them."""
+    return Tenancies().extended(placements).during(ALWAYS)
 
 
 def joined_up(placements: pl.DataFrame) -> pl.DataFrame:
@@ -51,10 +115,6 @@ def _unbroken(held: pl.DataFrame) -> pl.DataFrame:
     after_a_gap = (pl.col("start") > pl.col("end").cum_max().shift()).fill_null(True)
     visits = held.sort("start").with_columns(visit=after_a_gap.cum_sum().over(STAY))
     return visits.group_by(*STAY, "visit").agg(pl.col("start").min(), pl.col("end").max()).drop("visit")
-
-
-def during(held: pl.DataFrame, span: Span) -> pl.DataFrame:
-    return held.filter(pl.col("start") < span.end, pl.col("end") > span.start)
 
 
 def with_placements(rows: pl.DataFrame, held: pl.DataFrame) -> pl.DataFrame:

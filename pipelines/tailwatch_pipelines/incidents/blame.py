@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tailwatch_pipelines.fabric.topology import Footprint, Port, Topology
+from tailwatch_pipelines.fabric.cabling import Port
+from tailwatch_pipelines.fabric.model import Fabric, Footprint
 from tailwatch_pipelines.incidents.cases import Finding
 from tailwatch_pipelines.incidents.contrast import Contrast
 from tailwatch_pipelines.incidents.faults import Fault
@@ -44,7 +45,7 @@ class Suspect:
 
 
 def suspects(
-    faults: list[Fault], groups: list[Group], contrast: Contrast, topology: Topology, limits: IncidentThresholds
+    faults: list[Fault], groups: list[Group], contrast: Contrast, topology: Fabric, limits: IncidentThresholds
 ) -> list[Suspect]:
     """Every fault that the job's traffic can meet, the likeliest first."""
     if not groups:
@@ -78,7 +79,7 @@ def chosen(found: list[Suspect], groups: list[Group]) -> list[Suspect]:
     return picked[:MOST_FAULTS]
 
 
-def _meeting(ports: list[Port], footprints: dict[str, Footprint], topology: Topology) -> frozenset[str]:
+def _meeting(ports: list[Port], footprints: dict[str, Footprint], topology: Fabric) -> frozenset[str]:
     return frozenset(
         name for name, footprint in footprints.items() if any(topology.crosses(footprint, port) for port in ports)
     )
@@ -94,7 +95,7 @@ def _cover(names: frozenset[str], groups: list[Group]) -> float:
 
 
 def _fit_without_cabling(
-    fault: Fault, hosts: set[str], mapped: bool, contrast: Contrast, topology: Topology, limits: IncidentThresholds
+    fault: Fault, hosts: set[str], mapped: bool, contrast: Contrast, topology: Fabric, limits: IncidentThresholds
 ) -> float:
     """A fault on one of the job's own hosts needs no cabling. One on a switch needs the job's NICs to have felt it."""
     device = fault.ports[0][0]
@@ -112,7 +113,7 @@ def _fit_without_cabling(
     return WITHOUT_CABLING
 
 
-def network_finding(suspect: Suspect, contrast: Contrast, topology: Topology, idle: Idleness | None) -> Finding:
+def network_finding(suspect: Suspect, contrast: Contrast, topology: Fabric, idle: Idleness | None) -> Finding:
     fault = suspect.fault
     origin, peer = fault.ports[0], topology.peer(fault.ports[0])
     name = f"{port_name(fault.signal_port)} {fault.signal}"
@@ -145,7 +146,7 @@ def network_finding(suspect: Suspect, contrast: Contrast, topology: Topology, id
     )
 
 
-def port_culprit(port: Port, contrast: Contrast, topology: Topology, role: str) -> Culprit:
+def port_culprit(port: Port, contrast: Contrast, topology: Fabric, role: str) -> Culprit:
     peer = topology.peer(port)
     nic = next((end for end in (port, peer) if end and topology.is_host(end[0])), None)
     return Culprit.model_validate(
@@ -162,7 +163,7 @@ def port_culprit(port: Port, contrast: Contrast, topology: Topology, role: str) 
     )
 
 
-def _corroboration(fault: Fault, contrast: Contrast, topology: Topology) -> list[Evidence]:
+def _corroboration(fault: Fault, contrast: Contrast, topology: Fabric) -> list[Evidence]:
     notes = []
     for end in filter(None, (fault.ports[0], topology.peer(fault.ports[0]))):
         shift = contrast.at(end)

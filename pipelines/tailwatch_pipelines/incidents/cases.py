@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tailwatch_pipelines.fabric.topology import Port, Worker
+from tailwatch_pipelines.fabric.cabling import Port
+from tailwatch_pipelines.fabric.model import Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.episodes import Episode, moment
 from tailwatch_pipelines.incidents.pace import BUCKET_SECONDS

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.topology import Topology
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.incidents.contrast import Contrast
 from tailwatch_pipelines.incidents.results import Cause
 from tailwatch_pipelines.incidents.wording import listed
@@ -31,7 +31,7 @@ CHECKS = (
 
 
 def network_checks(
-    contrast: Contrast, topology: Topology, hosts: set[str], suspected: set[Cause]
+    contrast: Contrast, topology: Fabric, hosts: set[str], suspected: set[Cause]
 ) -> tuple[list[str], list[str]]:
     """Ruled out, and not checked. A counter that is absent or saturated clears nothing."""
     leaves = topology.footprint((host, None) for host in hosts).leaves
@@ -67,7 +67,7 @@ def network_checks(
     return ruled_out, [*blind, *not_checked]
 
 
-def _blind_spots(contrast: Contrast, topology: Topology, hosts: set[str], leaves: Collection[str]) -> Iterator[str]:
+def _blind_spots(contrast: Contrast, topology: Fabric, hosts: set[str], leaves: Collection[str]) -> Iterator[str]:
     """Mostly one device under two names."""
     advice = "`tailwatch doctor` lists the names that do not join"
     if uncabled := sorted(host for host in hosts if not topology.ports_of(host)):

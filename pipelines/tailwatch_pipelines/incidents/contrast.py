@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from tailwatch_pipelines.fabric.cabling import Port
 from tailwatch_pipelines.fabric.rates import (
     ERROR_COUNTERS,
     LONGEST_GAP_SECONDS,
@@ -15,7 +16,6 @@ from tailwatch_pipelines.fabric.rates import (
     counter_increases,
     reported,
 )
-from tailwatch_pipelines.fabric.topology import Port
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.queues import priority_of, whole_ports
 from tailwatch_pipelines.records import PORT_KEY, REAL, TEXT

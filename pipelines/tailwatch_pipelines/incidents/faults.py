@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from tailwatch_pipelines.fabric.cabling import Port
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.fabric.rates import ERROR_COUNTERS, PACKET_BYTES
-from tailwatch_pipelines.fabric.topology import Port, Topology
 from tailwatch_pipelines.incidents.contrast import Contrast, PortShift
 from tailwatch_pipelines.incidents.results import Cause
 from tailwatch_pipelines.incidents.spread import Spread
@@ -47,12 +48,12 @@ class Fault:
     stands_alone: bool = True
 
 
-def find_faults(contrast: Contrast, topology: Topology, limits: IncidentThresholds) -> list[Fault]:
+def find_faults(contrast: Contrast, topology: Fabric, limits: IncidentThresholds) -> list[Fault]:
     return _Search(contrast, topology, limits).faults()
 
 
 class _Search:
-    def __init__(self, contrast: Contrast, topology: Topology, limits: IncidentThresholds) -> None:
+    def __init__(self, contrast: Contrast, topology: Fabric, limits: IncidentThresholds) -> None:
         self._contrast, self._topology, self._limits = contrast, topology, limits
         self._spread = Spread(contrast, topology, limits)
         self._explained: set[Port] = set()

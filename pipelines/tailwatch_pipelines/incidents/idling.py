@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tailwatch_pipelines.fabric.topology import Port
+from tailwatch_pipelines.fabric.cabling import Port
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.cases import Trail
 from tailwatch_pipelines.incidents.contrast import rate_of

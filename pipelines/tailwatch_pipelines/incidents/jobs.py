@@ -5,7 +5,7 @@ from functools import cached_property
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.topology import Worker
+from tailwatch_pipelines.fabric.model import Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import idling, ranks, steps
 from tailwatch_pipelines.incidents.cases import LEAST_WINDOW_SECONDS, STEPS_TO_COMPARE

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.topology import Topology
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.baseline import NEW_MIX_SHARE
 from tailwatch_pipelines.incidents.pace import production, size_bin
@@ -15,7 +15,7 @@ COLUMNS = ("job", "op", "bytes", "duration_us", "run", "time_guessed")
 
 
 def newcomers(
-    job: str, leaves: frozenset[str], topology: Topology, scene: Scene, before: Span, during: Span
+    job: str, leaves: frozenset[str], topology: Fabric, scene: Scene, before: Span, during: Span
 ) -> list[str]:
     """The other jobs under these leaves that run collectives which they did not run before."""
     peers = (topology.peer(port) for leaf in leaves for port in topology.ports_of(leaf))

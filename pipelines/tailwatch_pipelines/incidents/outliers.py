@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from statistics import median, median_high
 
+from tailwatch_pipelines.fabric.cabling import Port
+from tailwatch_pipelines.fabric.model import Fabric, Worker
 from tailwatch_pipelines.fabric.rates import ERROR_COUNTERS, PACKET_BYTES
-from tailwatch_pipelines.fabric.topology import Port, Topology, Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import blame
 from tailwatch_pipelines.incidents.cases import Finding
@@ -59,7 +60,7 @@ def _nic_speeds_differ(scene: Scene, window: Span, workers: Sequence[Worker]) ->
     return speeds.filter(speeds > 0).n_unique() > 1
 
 
-def _nics(workers: Sequence[Worker], contrast: Contrast, topology: Topology) -> list[PortShift]:
+def _nics(workers: Sequence[Worker], contrast: Contrast, topology: Fabric) -> list[PortShift]:
     ports: list[Port] = sorted(topology.footprint(workers).nics)
     hosts = sorted({host for host, _ in workers})
     uncabled = [
@@ -74,7 +75,7 @@ def _usual(ports: list[PortShift], name: str) -> float | None:
 
 
 def _oddities(
-    own: list[PortShift], equals: list[PortShift], contrast: Contrast, topology: Topology, scene: Scene
+    own: list[PortShift], equals: list[PortShift], contrast: Contrast, topology: Fabric, scene: Scene
 ) -> Iterator[Fault]:
     speed, errors, pausing = (_usual(equals, name) or 0 for name in ("speed_gbps", "errors", "pausing"))
     ratio, loads = scene.limits.surge_ratio, {side: _usual(equals, side) or 0 for side in ("tx_bytes", "rx_bytes")}

@@ -6,7 +6,7 @@ from datetime import timedelta
 import polars as pl
 
 from tailwatch_pipelines.collectives import bus_bandwidth_gbs
-from tailwatch_pipelines.fabric.topology import Worker
+from tailwatch_pipelines.fabric.model import Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import ranks
 from tailwatch_pipelines.incidents.cases import Diagnosis, Finding, windows

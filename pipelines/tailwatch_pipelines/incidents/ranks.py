@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from tailwatch_pipelines.fabric.topology import Worker
+from tailwatch_pipelines.fabric.model import Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.pace import production, size_bin
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds

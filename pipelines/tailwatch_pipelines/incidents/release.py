@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.topology import Worker
+from tailwatch_pipelines.fabric.model import Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.episodes import Episode, moment
 from tailwatch_pipelines.incidents.following import FORGET_SECONDS

@@ -1,18 +1,16 @@
 """The rows round an onset, read once for all the jobs that share it."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from functools import cached_property
 from typing import TypeVar
 
 import polars as pl
 
 from tailwatch_pipelines.executor import Executor
-from tailwatch_pipelines.fabric.cabling import both_ends, cabling_at
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.fabric.model import Fabric, Worker
 from tailwatch_pipelines.fabric.rates import LONGEST_GAP_SECONDS
-from tailwatch_pipelines.fabric.topology import Topology, Worker
-from tailwatch_pipelines.history import History, Span, Where, merge_spans
+from tailwatch_pipelines.history import Span, Where, merge_spans
 from tailwatch_pipelines.incidents.contrast import PORT_COLUMNS, Contrast, port_samples
 from tailwatch_pipelines.incidents.faults import Fault, find_faults
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
@@ -34,11 +32,12 @@ Value = TypeVar("Value")
 class Scene:
     """Sees no sample after the watermark. It holds the counters of one onset at a time."""
 
-    def __init__(self, history: History, watermark: datetime, limits: IncidentThresholds, executor: Executor) -> None:
+    def __init__(
+        self, history: JoinedHistory, watermark: datetime, limits: IncidentThresholds, executor: Executor
+    ) -> None:
         self.history, self.watermark, self.limits, self.executor = history, watermark, limits, executor
         self._samples: tuple[Span, pl.DataFrame] | None = None
         # Not `lru_cache`: on a method it makes a cycle, which keeps gigabytes until the next full collection.
-        self._topologies: dict[datetime | None, Topology] = {}
         self._fabrics: dict[tuple[Span, Span], tuple[Contrast, list[Fault]]] = {}
 
     def read(
@@ -48,18 +47,14 @@ class Scene:
         known = [Span(min(span.start, end), min(span.end, end)) for span in merge_spans(spans, MINUTE)]
         return pl.concat(self.history.read(record, span, columns=columns, where=where) for span in known)
 
-    def topology(self, time: datetime) -> Topology:
-        """Any two moments between the same two recablings share one."""
-        times = self._recablings
-        index = bisect_right(times, time)
-        era = times[index - 1] if index else times[0] - INSTANT if times else None
-        return _remembered(self._topologies, era, lambda: self._build_topology(era))
+    def topology(self, time: datetime) -> Fabric:
+        return self.history.fabric(time)
 
     def fabric(self, before: Span, during: Span) -> tuple[Contrast, list[Fault]]:
         return _remembered(self._fabrics, (before, during), lambda: self._fabric(before, during))
 
     def recablings(self, span: Span) -> list[datetime]:
-        return [time for time in self._recablings if span.start <= time < span.end]
+        return [time for time in self.history.recablings if span.start <= time < span.end]
 
     def placements(self, job: str, time: datetime) -> pl.DataFrame:
         """The job's latest placement on each GPU or host that began by `time`. A known end beats an open one."""
@@ -95,23 +90,6 @@ class Scene:
                 self.executor.by_key(port_samples, self.read("ports", [wider], PORT_COLUMNS), "device"),
             )
         return self._samples[1]
-
-    @cached_property
-    def _links(self) -> pl.DataFrame:
-        return self.history.read("links")
-
-    @cached_property
-    def _recablings(self) -> list[datetime]:
-        """When a port's link differs from its last one. Discovery that only repeats itself is no recabling."""
-        ends = both_ends(self._links.drop_nulls("time")).sort("time")
-        link = pl.struct(pl.exclude("time")).hash()
-        moved = ends.filter(link.ne_missing(link.shift().over("device", "port", "origin")))
-        return moved["time"].unique().sort().to_list()
-
-    def _build_topology(self, era: datetime | None) -> Topology:
-        hosts = self.history.names().filter(pl.col("record") != "ports")["device"]
-        placed = self.history.read("placements", columns=["host"])["host"]
-        return Topology(cabling_at(self._links, era or self.watermark), {*hosts, *placed.unique()})
 
 
 def _remembered(known: dict[Key, Value], key: Key, make: Callable[[], Value]) -> Value:

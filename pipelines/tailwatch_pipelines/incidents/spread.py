@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from tailwatch_pipelines.fabric.cabling import Port
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.fabric.rates import PACKET_BYTES
-from tailwatch_pipelines.fabric.topology import Port, Topology
 from tailwatch_pipelines.incidents.contrast import Contrast, PortShift
 from tailwatch_pipelines.incidents.results import Cause
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
@@ -19,7 +20,7 @@ FLOOD_SHARE = 0.08
 
 
 class Spread:
-    def __init__(self, contrast: Contrast, topology: Topology, limits: IncidentThresholds) -> None:
+    def __init__(self, contrast: Contrast, topology: Fabric, limits: IncidentThresholds) -> None:
         self._contrast, self._topology, self._limits = contrast, topology, limits
 
     def is_paused(self, shift: PortShift) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tailwatch_pipelines.fabric.topology import Port
+from tailwatch_pipelines.fabric.cabling import Port
 
 
 def port_name(port: Port) -> str:

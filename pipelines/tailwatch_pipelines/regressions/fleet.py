@@ -8,15 +8,9 @@ from fnmatch import filter as fnmatch_filter
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
-from tailwatch_pipelines.fabric.topology import NIC_NAME
-from tailwatch_pipelines.regressions.sides import Floats
-
-# Paths are traced from this many of a cohort's edge switches to all the others. In a Clos that meets every tier.
-PATH_SOURCES = 32
-_NIC_PORT = f"^{NIC_NAME.pattern}"
+from tailwatch_pipelines.fabric.model import Fabric
 
 
 class Cohort(NamedTuple):
@@ -44,11 +38,9 @@ def cohorts_of(rows: pl.DataFrame, placed: pl.DataFrame) -> dict[int, Cohort]:
 
 
 class Fleet:
-    def __init__(self, cohorts: Mapping[int, Cohort], cabling: pl.DataFrame, names: pl.DataFrame) -> None:
-        """`cabling` is as `cabling_at` gives it, and `names` as `History.names`."""
-        self.cohorts = cohorts
-        self._cabling = cabling
-        self._names = names
+    def __init__(self, cohorts: Mapping[int, Cohort], fabric: Fabric, reporting: Collection[str]) -> None:
+        """`reporting` are the devices that have sent samples."""
+        self.cohorts, self._fabric, self._reporting = cohorts, fabric, reporting
         self._crossed: dict[frozenset[str], frozenset[str]] = {}
 
     def with_runs(self, runs: pl.DataFrame, hosts: pl.DataFrame) -> tuple[list[str], "Fleet"]:
@@ -59,20 +51,16 @@ class Fleet:
         jobs = dict(runs.group_by("run").agg(pl.col("job").min()).sort("run").iter_rows())
         placed = dict(hosts.group_by("run").agg("host").iter_rows())
         cohorts = [Cohort(job, frozenset(placed.get(run, ()))) for run, job in jobs.items()]
-        return list(jobs), Fleet(dict(enumerate(cohorts)), self._cabling, self._names)
+        return list(jobs), Fleet(dict(enumerate(cohorts)), self._fabric, self._reporting)
 
     @cached_property
     def hosts(self) -> frozenset[str]:
-        """Idle ones too: a host with several NICs must not pass for a switch between its leaves."""
-        reporting = (pl.col("record") != "ports") | pl.col("port").str.contains(_NIC_PORT)
-        kind = pl.col("kind")
-        cabled = self._cabling.filter((kind == "host") | (kind.is_null() & pl.col("port").str.contains(_NIC_PORT)))
         working = (cohort.hosts for cohort in self.cohorts.values())
-        return frozenset(self._names.filter(reporting)["device"]).union(cabled["device"], *working)
+        return frozenset(filter(self._fabric.is_host, self._reporting)).union(self._fabric.hosts, *working)
 
     @cached_property
     def switches(self) -> frozenset[str]:
-        return frozenset(self._names["device"]).union(self._cabling["device"]) - self.hosts
+        return frozenset(self._reporting).union(self._fabric.cabling["device"]) - self.hosts
 
     @cached_property
     def _known(self) -> dict[str, list[str]]:
@@ -111,46 +99,22 @@ class Fleet:
 
     def uncabled(self, names: Iterable[str]) -> bool:
         """Whether any of the names is a switch whose place in the fabric is unknown."""
-        return any(name in self.switches and name not in self._numbers for name in names)
+        return not self._uncabled.isdisjoint(names)
 
-    def edges(self, hosts: Iterable[str]) -> frozenset[str]:
-        return frozenset().union(*(self._edges_of.get(host, ()) for host in hosts))
+    def leaves(self, hosts: Iterable[str]) -> frozenset[str]:
+        return frozenset(nic.peer_device for host in hosts for nic in self._fabric.all_nic_links(host))
 
     def crossed(self, hosts: frozenset[str]) -> frozenset[str]:
-        """The switches on the shortest paths between these hosts. Where cabling is unknown, none is ruled out."""
+        """The switches that traffic between these hosts can cross. Where cabling is unknown, none is ruled out."""
         if len(hosts) == 1:
             return frozenset()
-        if not hosts or not hosts <= self._edges_of.keys():
+        if not hosts or not all(map(self._fabric.all_nic_links, hosts)):
             return self.switches
-        edges = self.edges(hosts)
-        if edges not in self._crossed:
-            self._crossed[edges] = self._between(edges) | (self.switches - self._numbers.keys())
-        return self._crossed[edges]
-
-    def _between(self, edges: frozenset[str]) -> frozenset[str]:
-        ends = np.array(sorted(self._numbers[name] for name in edges))
-        hops, on_path = self._hops, np.zeros(len(self._numbers), dtype=bool)
-        for source in ends[:: -(-len(ends) // PATH_SOURCES)]:
-            targets = ends[np.isfinite(hops[source, ends])]
-            on_path |= (hops[source] + hops[targets] == hops[source, targets][:, None]).any(axis=0)
-        return edges | {name for name, number in self._numbers.items() if on_path[number]}
+        leaves = self.leaves(hosts)
+        if leaves not in self._crossed:
+            self._crossed[leaves] = self._uncabled.union(self._fabric.switches_between(leaves))
+        return self._crossed[leaves]
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(sorted(self.switches.intersection(self._cabling["device"])))}
-
-    @cached_property
-    def _edges_of(self) -> dict[str, list[str]]:
-        uplinks = self._cabling.filter(pl.col("device").is_in(self.hosts), pl.col("peer_device").is_in(self.switches))
-        return dict(uplinks.group_by("device").agg(pl.col("peer_device").unique()).iter_rows())
-
-    @cached_property
-    def _hops(self) -> Floats:
-        # Most scopes name no switch, and this import is slow.
-        from scipy.sparse.csgraph import shortest_path
-
-        ends = pl.col("device", "peer_device").replace_strict(self._numbers, default=None, return_dtype=pl.Int64)
-        trunks = self._cabling.select(ends).drop_nulls()
-        linked = np.zeros((len(self._numbers), len(self._numbers)))
-        linked[trunks["device"].to_numpy(), trunks["peer_device"].to_numpy()] = 1
-        return np.asarray(shortest_path(linked, method="D", unweighted=True))
+    def _uncabled(self) -> frozenset[str]:
+        return self.switches.difference(self._fabric.cabling["device"])

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.reports.results import LeafCapacity
-from tailwatch_pipelines.reports.roles import End
 
 Speed = Callable[[End], float | None]
 

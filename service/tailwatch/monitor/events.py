@@ -12,7 +12,6 @@ from tailwatch.monitor.recabling import recabling
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.fabric.events.gpus import GPU_COLUMNS, gpu_signs
 from tailwatch_pipelines.fabric.events.ports import PORT_COLUMNS, port_signs
-from tailwatch_pipelines.fabric.events.roles import port_roles
 from tailwatch_pipelines.fabric.events.runs import PAST, Runs
 from tailwatch_pipelines.fabric.events.signs import SIGN_SCHEMA
 from tailwatch_pipelines.history import Span, merge_spans
@@ -70,7 +69,7 @@ def _signs(tick: Tick, scene: Scene, record: RecordName, span: Span, earlier: pl
     if record == "gpus":
         function = partial(gpu_signs, span=span, earlier=earlier, limits=limits.events)
         return tick.executor.by_key(function, scene.read(record, [span.widened(LOOKBACK)], GPU_COLUMNS), "host")
-    roles = port_roles(scene.topology(span.start), tick.history.names().filter(record="ports"))
+    roles = tick.history.fabric(span.start).roles(tick.history.names().filter(record="ports"))
     function = partial(
         port_signs,
         span=span,

@@ -15,7 +15,7 @@ from tailwatch.monitor.verdicts import stage as verdicts
 from tailwatch.store.journal import Place
 from tailwatch.store.store import Store
 from tailwatch_pipelines.executor import Executor
-from tailwatch_pipelines.history import History
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 
 log = structlog.get_logger(__name__)
 
@@ -51,7 +51,7 @@ class Monitor:
     def __init__(
         self,
         store: Store,
-        history: Callable[[], History],
+        history: Callable[[], JoinedHistory],
         settings: Settings,
         executor: Executor,
         health: Health,

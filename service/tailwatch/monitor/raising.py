@@ -14,8 +14,6 @@ from tailwatch.alerts.wording import alert_id, linked
 from tailwatch.monitor.tick import Tick
 from tailwatch.options import Kind
 from tailwatch.store.results import Item
-from tailwatch_pipelines.fabric.cabling import PAIR, cabling_at
-from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import LATEST, Span, merge_spans
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.regressions.results import Regression
@@ -94,19 +92,17 @@ def _alerts_in(tick: Tick, kind: Kind, spans: Iterable[Span]) -> list[Alert]:
 
 
 def _peers(tick: Tick, events: Sequence[Event]) -> dict[End, End]:
-    if not events:
-        return {}
-    devices = list({event.device for event in events})
-    links = tick.history.read("links").filter(pl.col("a_device").is_in(devices) | pl.col("b_device").is_in(devices))
-    cabling = cabling_at(links, max(event.start for event in events))
-    return {(device, port): (peer, peer_port) for device, port, peer, peer_port in cabling.select(PAIR).iter_rows()}
+    peers = {
+        (event.device, event.port): tick.history.fabric(event.start).peer((event.device, event.port))
+        for event in events
+        if event.port
+    }
+    return {port: peer for port, peer in peers.items() if peer}
 
 
 def _heard(tick: Tick, devices: set[str]) -> dict[str, datetime]:
     """By the names that events use, however the sources spell them."""
     if not devices:
         return {}
-    history = tick.history
-    names = history if isinstance(history, JoinedHistory) else JoinedHistory(tick.store, tick.settings.identity)
-    sources = names.renamed(tick.store.sources.frame()).filter(pl.col("device").is_in(list(devices)))
+    sources = tick.history.renamed(tick.store.sources.frame()).filter(pl.col("device").is_in(list(devices)))
     return dict(sources.group_by("device").agg(pl.col("latest").max()).iter_rows())

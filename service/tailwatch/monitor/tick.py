@@ -6,7 +6,8 @@ from datetime import datetime
 from tailwatch.config import Settings
 from tailwatch.store.store import Store
 from tailwatch_pipelines.executor import Executor
-from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import RecordName
 
 
@@ -14,7 +15,7 @@ from tailwatch_pipelines.records import RecordName
 class Tick:
     store: Store
     # The store's rows with names resolved, and jobs and GPUs filled in.
-    history: History
+    history: JoinedHistory
     settings: Settings
     executor: Executor
     # Wall-clock time. Only alerts and coverage may depend on it.

@@ -4,12 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
-import polars as pl
 from pydantic import BaseModel
 
-from tailwatch_pipelines.fabric.cabling import cabling_at
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.incidents.results import Incident
-from tailwatch_pipelines.reports.layout import Layout
 from tailwatch_pipelines.reports.wording import natural
 
 # More than this cannot be read side by side.
@@ -45,13 +43,12 @@ class FabricPicture(BaseModel):
     omitted: dict[int, int]
 
 
-def fabric_picture(incident: Incident, links: pl.DataFrame, slowed: Collection[str] = ()) -> FabricPicture:
-    layout = Layout(cabling_at(links, incident.start), slowed)
-    neighbours = {device: Counter(end.peer_device for end in ends) for device, ends in layout.ends.items()}
-    distances = _distances(incident, layout, neighbours)
-    paths = _paths_to(slowed, distances, neighbours, layout.hosts)
+def fabric_picture(incident: Incident, fabric: Fabric, slowed: Collection[str] = ()) -> FabricPicture:
+    neighbours = {device: Counter(end.peer_device for end in ends) for device, ends in fabric.ends.items()}
+    distances = _distances(incident, fabric, neighbours)
+    paths = _paths_to(slowed, distances, neighbours, fabric.hosts)
     roles = _roles(incident, slowed, paths)
-    nodes, omitted = _chosen(roles, layout, neighbours)
+    nodes, omitted = _chosen(roles, fabric, neighbours)
     shown = {node.name for node in nodes}
     cables = []
     for source in sorted(shown):
@@ -62,18 +59,18 @@ def fabric_picture(incident: Incident, links: pl.DataFrame, slowed: Collection[s
     return FabricPicture(nodes=nodes, cables=cables, omitted=omitted)
 
 
-def _distances(incident: Incident, layout: Layout, neighbours: Mapping[str, Counter[str]]) -> dict[str, int]:
+def _distances(incident: Incident, fabric: Fabric, neighbours: Mapping[str, Counter[str]]) -> dict[str, int]:
     """Hops from a faulty port. Hosts forward nothing, and a fault inside a host has no path through the fabric."""
     origin = incident.culprits[0] if incident.culprits else None
     if origin is None or origin.port is None or origin.device is None or origin.device not in neighbours:
         return {}
     distances = {origin.device: 0}
     frontier = set(neighbours[origin.device])
-    if origin.device in layout.hosts:
+    if origin.device in fabric.hosts:
         frontier &= {origin.peer_device}
     while reached := frontier - distances.keys():
         distances |= dict.fromkeys(reached, max(distances.values()) + 1)
-        frontier = {other for name in reached - layout.hosts for other in neighbours[name]}
+        frontier = {other for name in reached - fabric.hosts for other in neighbours[name]}
     return distances
 
 
@@ -107,11 +104,11 @@ def _roles(incident: Incident, slowed: Collection[str], paths: set[tuple[str, st
 
 
 def _chosen(
-    roles: Mapping[str, NodeRole], layout: Layout, neighbours: Mapping[str, Counter[str]]
+    roles: Mapping[str, NodeRole], fabric: Fabric, neighbours: Mapping[str, Counter[str]]
 ) -> tuple[list[Node], dict[int, int]]:
     """In each tier, the devices that matter most, then those cabled to the most that do."""
     tiers: defaultdict[int, list[Node]] = defaultdict(list)
-    for name, tier in layout.tier.items():
+    for name, tier in fabric.tiers.items():
         tiers[tier].append(Node(name=name, tier=tier, role=roles.get(name, "other")))
     blamed = {name for name, role in roles.items() if role in ("origin", "suspect", "victim")}
 

@@ -6,8 +6,8 @@ import polars as pl
 from pydantic import BaseModel
 
 from tailwatch.web.fabric import FabricPicture, fabric_picture
-from tailwatch_pipelines.fabric.placement import during, tenancies
-from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.results import Incident, Series
 
 # Every rank of a running job takes part in some collective within this long.
@@ -26,19 +26,19 @@ class Picture(BaseModel):
     fabric: FabricPicture | None = None
 
 
-def picture_of(incident: Incident, history: History) -> Picture:
+def picture_of(incident: Incident, history: JoinedHistory) -> Picture:
     onset = Span(incident.start - GLIMPSE, incident.start + GLIMPSE)
     glimpse = history.read("collectives", onset, columns=["host"], where={"job": incident.jobs})
-    placed = during(tenancies(history.read("placements")), onset).filter(pl.col("job").is_in(incident.jobs))
+    placed = history.tenancies(onset).filter(pl.col("job").is_in(incident.jobs))
     hosts = set(pl.concat([glimpse["host"], placed["host"]]).drop_nulls().unique())
-    links = history.read("links")
+    fabric = history.fabric(incident.start)
     return Picture(
         tail=_tail(incident, history, glimpse.height / onset.seconds),
-        fabric=fabric_picture(incident, links, hosts) if links.height else None,
+        fabric=fabric_picture(incident, fabric, hosts) if fabric.ends else None,
     )
 
 
-def _tail(incident: Incident, history: History, rows_a_second: float) -> list[Series]:
+def _tail(incident: Incident, history: JoinedHistory, rows_a_second: float) -> list[Series]:
     times = [time for evidence in incident.evidence for series in evidence.series for time in series.times]
     if not times or not rows_a_second:
         return []

@@ -14,7 +14,9 @@ from tailwatch.clock import utc_now
 from tailwatch.web.assets import PLOTLY, asset, hash_source, security_policy
 from tailwatch.web.picture import Picture, picture_of
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.history import FrameHistory, History
+from tailwatch_pipelines.fabric.identity import IdentityOptions
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import FrameHistory
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS, Runbook
 from tailwatch_pipelines.regressions.results import Verdict
@@ -64,10 +66,10 @@ def write_report(
     incidents: Sequence[Incident] = (),
     regressions: Sequence[Verdict] = (),
     events: Sequence[Event] = (),
-    history: History | None = None,
+    history: JoinedHistory | None = None,
 ) -> None:
     """`history` adds the fabric, each incident's tail and slowed hosts, and the versions that the devices reported."""
-    history = history or FrameHistory({})
+    history = history or JoinedHistory(FrameHistory({}), IdentityOptions())
     report = _Report(
         tailwatch=version("tailwatch"),
         written=utc_now(),

@@ -37,7 +37,7 @@ def port_signs(
     tick_seconds: float,
 ) -> pl.DataFrame:
     """The signs in `span`. `ports` should hold the minute before it and one sample more. `roles` are as
-    `port_roles` gives them."""
+    `Fabric.roles` gives them."""
     samples = counter_increases(ports, COUNTERS, keep=(*QUEUES, *FALLS.values()), longest_gap=LONGEST_GAP_SECONDS)
     if samples.is_empty():
         return signs.no_signs()

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.fabric.rates import SATURATES_AT
-from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import REAL, TEXT
 from tailwatch_pipelines.reports.accept.criteria import Budgets
 from tailwatch_pipelines.reports.accept.durations import named
@@ -26,7 +27,7 @@ _TOTALS = {"device": TEXT, "port": TEXT, "queue": TEXT, "counter": TEXT, "increa
 
 
 def port_rates(
-    history: History, span: Span, counters: Sequence[str], devices: Sequence[str] | None = None
+    history: JoinedHistory, span: Span, counters: Sequence[str], devices: Sequence[str] | None = None
 ) -> pl.DataFrame:
     """Each (device, port, counter) with its mean `rate` a second: the port's own, or its queues' if that is more."""
     series = ("device", "port", "queue", "counter")
@@ -48,7 +49,7 @@ def port_rates(
     return totals.group_by("device", "port", "counter").agg(rate=pl.max_horizontal(rate.filter(whole).max(), queues))
 
 
-def _saturated(history: History, span: Span, counters: Sequence[str]) -> pl.DataFrame:
+def _saturated(history: JoinedHistory, span: Span, counters: Sequence[str]) -> pl.DataFrame:
     sticky = [name for name in counters if name in SATURATES_AT]
     highest = pl.DataFrame(schema={"device": TEXT, "port": TEXT, "counter": TEXT})
     if not sticky:
@@ -63,7 +64,7 @@ def _saturated(history: History, span: Span, counters: Sequence[str]) -> pl.Data
     )
 
 
-def budget_outcomes(history: History, span: Span, budgets: Sequence[Budgets]) -> list[Outcome]:
+def budget_outcomes(history: JoinedHistory, span: Span, budgets: Sequence[Budgets]) -> list[Outcome]:
     counters = sorted({name for wanted in budgets for criterion in wanted.limits() for name in COUNTED[criterion][0]})
     if not counters:
         return []

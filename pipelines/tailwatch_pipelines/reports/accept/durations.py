@@ -7,7 +7,8 @@ from typing import Any
 import polars as pl
 
 from tailwatch_pipelines.collectives import RANK_COLUMNS, bus_bandwidth_gbs, whole_collectives
-from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import COLLECTIVES, TIMINGS
 from tailwatch_pipelines.reports.accept.criteria import CollectiveLimits, Durations, ScalingLimits, Shapes, TimingLimits
 from tailwatch_pipelines.reports.accept.results import Outcome, Section, judged, unmeasured
@@ -22,7 +23,7 @@ FEWEST = {"p95_us": 20, "p99_us": 100, "jitter": 100}
 SLOWDOWN = (pl.col("mean_us") * pl.col("ranks_seen")).sum() / (pl.col("usual_us") * pl.col("ranks_seen")).sum()
 
 
-def read_collectives(history: History, span: Span) -> pl.DataFrame:
+def read_collectives(history: JoinedHistory, span: Span) -> pl.DataFrame:
     """One row a collective. Of a benchmark's two measurements of a size, the out-of-place one."""
     columns = [*RANK_COLUMNS, "variant"]
     steps = read_in_steps(history, "collectives", span, columns)
@@ -101,7 +102,7 @@ def collective_outcomes(whole: pl.DataFrame, wanted: CollectiveLimits) -> list[O
     )
 
 
-def _timings(history: History, span: Span, name: str, jobs: str) -> pl.DataFrame:
+def _timings(history: JoinedHistory, span: Span, name: str, jobs: str) -> pl.DataFrame:
     """A step that several ranks report counts once, at its slowest."""
     columns = ["job", "seq", "rank", "duration_us"]
     one = pl.when(pl.col("seq").is_null() | pl.col("rank").is_null() | (name != "step")).then(pl.int_range(pl.len()))
@@ -117,13 +118,13 @@ def _timings(history: History, span: Span, name: str, jobs: str) -> pl.DataFrame
     return rows.group_by("job").agg(**_percentiles(duration, duration.is_not_null())).sort("job")
 
 
-def timing_outcomes(history: History, span: Span, wanted: TimingLimits) -> list[Outcome]:
+def timing_outcomes(history: JoinedHistory, span: Span, wanted: TimingLimits) -> list[Outcome]:
     rows = _timings(history, span, wanted.name, wanted.job).iter_rows(named=True)
     found = [o for row in rows for o in _against("timings", f"{row['job']} {wanted.name}", row, wanted)]
     return found or unmeasured("timings", f"{wanted.job} {wanted.name}", wanted.limits(), "no timing matches")
 
 
-def scaling_outcomes(history: History, span: Span, whole: pl.DataFrame, wanted: ScalingLimits) -> list[Outcome]:
+def scaling_outcomes(history: JoinedHistory, span: Span, whole: pl.DataFrame, wanted: ScalingLimits) -> list[Outcome]:
     """Each group size against the smallest: of bus bandwidth, or of a timing whose work for each GPU is fixed."""
     if wanted.timing:
         widths = whole.group_by("job").agg(pl.col("nranks").max())

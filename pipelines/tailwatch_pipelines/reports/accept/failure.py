@@ -6,15 +6,15 @@ from datetime import datetime
 
 import polars as pl
 
+from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.fabric.identity import IdentityOptions, known_as
-from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.fabric.model import Fabric
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.reports.accept.budgets import port_rates
 from tailwatch_pipelines.reports.accept.criteria import FailureLimits
 from tailwatch_pipelines.reports.accept.durations import SLOWDOWN, named, with_usual
 from tailwatch_pipelines.reports.accept.results import Outcome, judged, unmeasured
-from tailwatch_pipelines.reports.layout import Layout
-from tailwatch_pipelines.reports.occupancy import Wiring
-from tailwatch_pipelines.reports.roles import End
 from tailwatch_pipelines.reports.wording import closest
 
 # A collective is stalled, not just slowed, when it takes this many times what is usual during the failure.
@@ -35,19 +35,19 @@ class Outage:
 
 
 def failure_outcomes(
-    history: History, span: Span, whole: pl.DataFrame, wanted: FailureLimits, identity: IdentityOptions
+    history: JoinedHistory, span: Span, whole: pl.DataFrame, wanted: FailureLimits, identity: IdentityOptions
 ) -> list[Outcome]:
-    subject, layout = (
+    subject, fabric = (
         f"{wanted.device} {wanted.port or ''}".strip(),
-        Wiring(history, wanted.failed or span.start).layout,
+        history.fabric(wanted.failed or span.start),
     )
     device, port = known_as(
-        wanted.device, wanted.port, [e[:2] for ends in layout.ends.values() for e in ends], identity
+        wanted.device, wanted.port, [e[:2] for ends in fabric.ends.values() for e in ends], identity
     )
-    links = [end for end in layout.ends.get(device, ()) if port in (None, end.port)]
+    links = [end for end in fabric.ends.get(device, ()) if port in (None, end.port)]
     ports: list[tuple[str, str | None]] = [name for end in links for name in (end[:2], end[2:4])]
     if (outage := _outage(history, span, ports or [(device, port)], wanted)) is None:
-        hint = "" if device in layout.ends else closest(device, layout.ends)
+        hint = "" if device in fabric.ends else closest(device, fabric.ends)
         return unmeasured(
             "failures", subject, wanted.limits(), f"no link_up sample shows it going down; give `failed`{hint}"
         )
@@ -57,7 +57,7 @@ def failure_outcomes(
         "max_detect_seconds": lambda: _detection(outage),
         "max_recover_seconds": lambda: _recovery(since, outage, span),
         "max_slowdown": lambda: _slowdown(since, outage, span),
-        "min_rebalanced": lambda: _rebalanced(history, span, layout, links, outage),
+        "min_rebalanced": lambda: _rebalanced(history, span, fabric, links, outage),
     }
     return [
         judged("failures", subject, criterion, limit, *figures[criterion]())
@@ -70,7 +70,7 @@ def _duration() -> pl.Expr:
 
 
 def _outage(
-    history: History, span: Span, ports: Sequence[tuple[str, str | None]], wanted: FailureLimits
+    history: JoinedHistory, span: Span, ports: Sequence[tuple[str, str | None]], wanted: FailureLimits
 ) -> Outage | None:
     where = {"device": sorted({device for device, _ in ports})}
     if all(port for _, port in ports):
@@ -143,15 +143,15 @@ def _slowdown(since: pl.DataFrame, outage: Outage, span: Span) -> Figure:
     return ratio, f"the collectives of {job}, the worst job"
 
 
-def _rebalanced(history: History, span: Span, layout: Layout, links: Sequence[End], outage: Outage) -> Figure:
+def _rebalanced(history: JoinedHistory, span: Span, fabric: Fabric, links: Sequence[End], outage: Outage) -> Figure:
     """The repaired links' share of what their lower ends send upwards, over their share before the failure."""
     if outage.repaired is None:
         return None, "the data shows no repair"
     failed = {
-        end[:2] if layout.tier.get(end.device, 0) < layout.tier.get(end.peer_device, 0) else end[2:4] for end in links
+        end[:2] if fabric.tiers.get(end.device, 0) < fabric.tiers.get(end.peer_device, 0) else end[2:4] for end in links
     }
     devices = sorted({device for device, _ in failed})
-    paths = {end[:2] for d in devices for end in (layout.nics(d) if d in layout.hosts else layout.uplinks(d))}
+    paths = {end[:2] for d in devices for end in (fabric.all_nic_links(d) if d in fabric.hosts else fabric.uplinks(d))}
     shares = []
     for period in (Span(span.start, outage.failed), Span(outage.repaired, span.end)):
         sent = {(d, p): rate for d, p, _, rate in port_rates(history, period, ["tx_bytes"], devices).iter_rows()}

@@ -8,13 +8,14 @@ from statistics import fmean
 
 import polars as pl
 
-from tailwatch_pipelines.history import History, Span, merge_spans
+from tailwatch_pipelines.fabric.cabling import End
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import Span, merge_spans
 from tailwatch_pipelines.reports.accept.budgets import port_rates
 from tailwatch_pipelines.reports.accept.criteria import IsolationLimits
 from tailwatch_pipelines.reports.accept.durations import SLOWDOWN, with_usual
 from tailwatch_pipelines.reports.accept.results import Explanation, Outcome, judged
-from tailwatch_pipelines.reports.occupancy import Wiring, seats
-from tailwatch_pipelines.reports.roles import End
+from tailwatch_pipelines.reports.occupancy import seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps, whole_ports
 from tailwatch_pipelines.reports.wording import counted
@@ -39,7 +40,7 @@ class Conditions:
 
 
 def isolation_outcome(
-    history: History, whole: pl.DataFrame, wanted: IsolationLimits, limits: ReportThresholds
+    history: JoinedHistory, whole: pl.DataFrame, wanted: IsolationLimits, limits: ReportThresholds
 ) -> Outcome:
     if wanted.alone and wanted.shared:
         runs = [(period.job or wanted.job, period.span) for period in (wanted.alone, wanted.shared)]
@@ -107,10 +108,10 @@ def _explanations(alone: Conditions, shared: Conditions, limits: ReportThreshold
             return
 
 
-def _conditions(history: History, job: str, span: Span) -> Conditions:
-    wiring, seated = Wiring(history, span.start), seats(history, span).filter(job=job)
-    nics = wiring.nics_of(seated.select("host", "gpu").iter_rows())
-    uplinks = sorted(wiring.transit(nics), key=lambda end: end[:2])
+def _conditions(history: JoinedHistory, job: str, span: Span) -> Conditions:
+    fabric, seated = history.fabric(span.start), seats(history, span).filter(job=job)
+    nics = {nic for worker in seated.select("host", "gpu").iter_rows() for nic in fabric.nic_links(*worker)}
+    uplinks = fabric.uplinks_between({nic.peer_device for nic in nics})
     ports = pl.DataFrame(
         [(*port, end.speed_gbps, end in nics) for end in (*nics, *uplinks) for port in (end[:2], end[2:4])],
         {"device": pl.String, "port": pl.String, "speed_gbps": pl.Float64, "is_nic": pl.Boolean},
@@ -134,7 +135,7 @@ def _conditions(history: History, job: str, span: Span) -> Conditions:
     )
 
 
-def _queue_depths(history: History, span: Span, ports: pl.DataFrame) -> pl.DataFrame:
+def _queue_depths(history: JoinedHistory, span: Span, ports: pl.DataFrame) -> pl.DataFrame:
     columns, where = (
         ["device", "port", "queue_bytes", "queue_peak_bytes"],
         {"device": ports["device"].unique().to_list()},
@@ -148,7 +149,7 @@ def _queue_depths(history: History, span: Span, ports: pl.DataFrame) -> pl.DataF
     return pl.concat(parts).group_by("device", "port").mean().drop_nulls().with_columns(counter=pl.lit("queue depth"))
 
 
-def _utilisation(history: History, span: Span, ports: pl.DataFrame) -> tuple[float, str] | None:
+def _utilisation(history: JoinedHistory, span: Span, ports: pl.DataFrame) -> tuple[float, str] | None:
     """Of the busiest port, in the busiest tenth of its samples."""
     found = []
     for increases in increases_in_steps(history, span, ["tx_bytes"], {"device": ports["device"].unique().to_list()}):

@@ -3,7 +3,8 @@
 import polars as pl
 
 from tailwatch_pipelines.fabric.identity import IdentityOptions
-from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.reports.accept import durations
 from tailwatch_pipelines.reports.accept.budgets import budget_outcomes
 from tailwatch_pipelines.reports.accept.criteria import Criteria, SweepLimits
@@ -12,14 +13,18 @@ from tailwatch_pipelines.reports.accept.isolation import isolation_outcome
 from tailwatch_pipelines.reports.accept.results import AcceptanceReport, Placement, Size, Version, overall, unmeasured
 from tailwatch_pipelines.reports.accept.sweep import FEWEST_PAIRS, missing_text, sweep_outcomes, sweeps
 from tailwatch_pipelines.reports.audit.drift import IDENTIFYING, MAKE
-from tailwatch_pipelines.reports.occupancy import Wiring, seats
+from tailwatch_pipelines.reports.occupancy import seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tailwatch_pipelines.reports.windows import data_extent
 from tailwatch_pipelines.reports.wording import natural
 
 
 def accept(
-    history: History, span: Span, criteria: Criteria | None, thresholds: ReportThresholds, identity: IdentityOptions
+    history: JoinedHistory,
+    span: Span,
+    criteria: Criteria | None,
+    thresholds: ReportThresholds,
+    identity: IdentityOptions,
 ) -> AcceptanceReport:
     """Without criteria only a pairwise sweep is judged, since it alone brings its own yardstick."""
     extent = data_extent(history, span)
@@ -67,15 +72,16 @@ def _versions(settings: pl.DataFrame, period: Span, runs: pl.Series) -> list[Ver
     return [Version(key=key, value=value, devices=sorted(own, key=natural)) for key, value, own in versions.iter_rows()]
 
 
-def _placements(history: History, period: Span, benchmarks: pl.DataFrame) -> list[Placement]:
-    wiring, seated = Wiring(history, period.end), seats(history, period)
+def _placements(history: JoinedHistory, period: Span, benchmarks: pl.DataFrame) -> list[Placement]:
+    fabric, seated = history.fabric(period.end), seats(history, period)
     everyone = pl.concat([seated, benchmarks.select(seated.columns).unique()]).sort("job")
     return [
         Placement(
             job=own["job"][0],
             hosts=sorted(set(own["host"]), key=natural),
             leaves=sorted(
-                {nic.peer_device for nic in wiring.nics_of(own.select("host", "gpu").iter_rows())}, key=natural
+                {nic.peer_device for seat in own.select("host", "gpu").rows() for nic in fabric.nic_links(*seat)},
+                key=natural,
             ),
         )
         for own in everyone.partition_by("job")

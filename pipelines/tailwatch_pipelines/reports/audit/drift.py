@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
+from tailwatch_pipelines.fabric.cabling import End
+from tailwatch_pipelines.fabric.hosts import family
 from tailwatch_pipelines.reports.audit.facts import Facts, Port, device_finding
 from tailwatch_pipelines.reports.audit.link_settings import PFC_KEY, priorities
 from tailwatch_pipelines.reports.results import Check, Finding
-from tailwatch_pipelines.reports.roles import End, family
 from tailwatch_pipelines.reports.wording import counted, listed
 
 # These say what or where a device is. Devices that differ in a key of MAKE are of different kinds.
@@ -26,11 +27,11 @@ class Value(NamedTuple):
 
 def drift_findings(facts: Facts, reported: Collection[tuple[Check, str]]) -> Iterator[Finding]:
     """`reported` has the (check, device) pairs that a link's finding already covers."""
-    cabled = {end[:2]: end for ends in facts.layout.ends.values() for end in ends}
+    cabled = {end[:2]: end for ends in facts.fabric.ends.values() for end in ends}
     kinds: defaultdict[tuple[str, Hashable, Hashable], list[Value]] = defaultdict(list)
     for (device, port, key), written in facts.settings.items():
         # With cabling, MTUs are judged link by link.
-        if key not in IDENTIFYING and not (key == "mtu" and device in facts.layout.ends):
+        if key not in IDENTIFYING and not (key == "mtu" and device in facts.fabric.ends):
             kinds[key, *_kind(facts, cabled, device, port)].append(Value(device, port, written, _meaning(key, written)))
     wider: defaultdict[tuple[str, Hashable], Counter[str]] = defaultdict(Counter)
     for (key, wide, _), values in kinds.items():
@@ -62,14 +63,14 @@ def _majority(facts: Facts, tally: Counter[str]) -> str | None:
 
 def _kind(facts: Facts, cabled: dict[Port, End], device: str, port: str | None) -> tuple[Hashable, Hashable]:
     """The wide kind (switches of one make) and the narrow one (spines; their 400 Gb/s ports that face down)."""
-    layout = facts.layout
+    fabric = facts.fabric
     make = tuple(facts.settings.get((device, at, key)) for at in (None, port) for key in MAKE)
-    if device not in layout.switches:
-        return ("compute" if device in layout.compute_hosts else family(device), make, port is None), port
-    tier, wide = layout.tier.get(device), ("switch", make, port is None)
+    if device not in fabric.switches:
+        return ("compute" if device in fabric.compute_hosts else family(device), make, port is None), port
+    tier, wide = fabric.tiers.get(device), ("switch", make, port is None)
     if port is None or (end := cabled.get((device, port))) is None:
         return wide, tier
-    return wide, (tier, layout.tier.get(end.peer_device), layout.serves_gpus(end), end.speed_gbps)
+    return wide, (tier, fabric.tiers.get(end.peer_device), fabric.serves_gpus(end), end.speed_gbps)
 
 
 def _findings(facts: Facts, cabled: dict[Port, End], key: str, expected: str, values: list[Value]) -> Iterator[Finding]:

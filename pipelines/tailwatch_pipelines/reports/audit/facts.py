@@ -7,23 +7,20 @@ from datetime import datetime
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.cabling import PAIR, SEEN, cabling_at, vanished
-from tailwatch_pipelines.history import EARLIEST, History
+from tailwatch_pipelines.fabric.cabling import PAIR, SEEN, End, Port, cabling_at, vanished
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.fabric.model import Fabric
+from tailwatch_pipelines.history import EARLIEST
 from tailwatch_pipelines.reports.audit.port_states import is_down
-from tailwatch_pipelines.reports.layout import Layout
-from tailwatch_pipelines.reports.occupancy import gpu_hosts
 from tailwatch_pipelines.reports.results import Check, Finding
-from tailwatch_pipelines.reports.roles import End
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tailwatch_pipelines.reports.wording import natural
-
-Port = tuple[str, str]
 
 
 @dataclass(frozen=True)
 class Facts:
     thresholds: ReportThresholds
-    layout: Layout
+    fabric: Fabric
     # The link rows that have begun, as they were sent.
     links: pl.DataFrame
     planned: Mapping[Port, End]
@@ -49,7 +46,7 @@ def present_cabling(links: pl.DataFrame, time: datetime) -> pl.DataFrame:
     return cabling_at(links, time).join(vanished(links, time), on=PAIR, how="anti")
 
 
-def gather(history: History, states: pl.DataFrame, time: datetime, thresholds: ReportThresholds) -> Facts:
+def gather(history: JoinedHistory, states: pl.DataFrame, time: datetime, thresholds: ReportThresholds) -> Facts:
     links = history.read("links").filter((pl.col("time").fill_null(EARLIEST) <= time) | SEEN)
     present = present_cabling(links, time)
     seen = links.filter(SEEN)
@@ -63,7 +60,7 @@ def gather(history: History, states: pl.DataFrame, time: datetime, thresholds: R
     )
     return Facts(
         thresholds,
-        Layout(present, gpu_hosts(history)),
+        history.fabric_of(present),
         links,
         planned=_by_port(cabling_at(plan, time) if seen.height else present),
         seen=_by_port(present_cabling(seen, time)),

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 
+from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.reports.audit.facts import Facts, device_finding, far, flipped, link_finding, near
 from tailwatch_pipelines.reports.results import Finding
-from tailwatch_pipelines.reports.roles import End
 from tailwatch_pipelines.reports.wording import listed
 
 PFC_KEY = "pfc_priorities"
@@ -28,12 +28,12 @@ def mtu_of(facts: Facts, device: str, port: str) -> int | None:
 
 
 def mtu_findings(facts: Facts) -> Iterator[Finding]:
-    layout, header = facts.layout, facts.thresholds.mtu_header_bytes
+    fabric, header = facts.fabric, facts.thresholds.mtu_header_bytes
     kinds: defaultdict[tuple[bool, bool], list[tuple[End, int, int]]] = defaultdict(list)
-    for end in layout.links():
+    for end in fabric.links():
         lower, upper = mtu_of(facts, *end[:2]), mtu_of(facts, *end[2:4])
         if lower and upper:
-            kinds[end.device in layout.hosts, layout.serves_gpus(end)].append((end, lower, upper))
+            kinds[end.device in fabric.hosts, fabric.serves_gpus(end)].append((end, lower, upper))
     for (to_hosts, for_gpus), links in kinds.items():
         [(usual, count)] = Counter((lower, upper) for _, lower, upper in links).most_common(1)
         settled = 2 * count > len(links)
@@ -73,14 +73,14 @@ def priorities(value: str) -> str:
 
 
 def pfc_findings(facts: Facts) -> Iterator[Finding]:
-    layout = facts.layout
+    fabric = facts.fabric
     links = [
         (end, priorities(lower), priorities(upper))
-        for end in layout.links()
+        for end in fabric.links()
         if (lower := _setting(facts, *end[:2], PFC_KEY)) is not None
         and (upper := _setting(facts, *end[2:4], PFC_KEY)) is not None
         # A switch's default need not apply to the port of a management host.
-        and (layout.serves_gpus(end) or (*end[2:4], PFC_KEY) in facts.settings)
+        and (fabric.serves_gpus(end) or (*end[2:4], PFC_KEY) in facts.settings)
     ]
     votes = Counter(value for _, *values in links for value in values)
     by_device: defaultdict[tuple[str, str], list[tuple[End, str]]] = defaultdict(list)

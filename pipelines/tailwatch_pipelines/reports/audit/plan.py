@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.cabling import SEEN, both_ends
+from tailwatch_pipelines.fabric.cabling import SEEN, End, both_ends
+from tailwatch_pipelines.fabric.hosts import is_unnamed
 from tailwatch_pipelines.history import EARLIEST
 from tailwatch_pipelines.reports.audit.facts import Facts, far, link_finding, near
 from tailwatch_pipelines.reports.results import Finding
-from tailwatch_pipelines.reports.roles import End, is_unnamed
 from tailwatch_pipelines.reports.wording import listed
 
 
@@ -51,7 +51,7 @@ def _stem(port: str) -> str:
 
 def _unlike_the_plan(facts: Facts) -> Iterator[Finding]:
     planned_devices = {device for device, _ in facts.planned}
-    tier = facts.layout.tier
+    tier = facts.fabric.tiers
     for seen in facts.seen.values():
         sides = [seen, facts.seen[seen[2:4]]]
         if seen is not min(sides, key=lambda end: (tier.get(end.device, 0), end.device, end.port)):

@@ -7,10 +7,11 @@ compared among hosts that name their NICs alike, because one rail is mlx5_3 on o
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from tailwatch_pipelines.fabric.cabling import End
+from tailwatch_pipelines.fabric.hosts import is_unnamed
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.reports.audit.facts import Facts, device_finding, far, link_finding, near
-from tailwatch_pipelines.reports.layout import Layout
 from tailwatch_pipelines.reports.results import Finding
-from tailwatch_pipelines.reports.roles import End, is_unnamed
 from tailwatch_pipelines.reports.wording import counted, listed, natural
 
 WRONG_RAIL = "NIC on the wrong rail or plane"
@@ -20,8 +21,8 @@ Scheme = frozenset[str]
 
 
 def rail_findings(facts: Facts) -> Iterator[Finding]:
-    layout = facts.layout
-    nics = {host: layout.nics(host) for host in sorted(layout.compute_hosts)}
+    fabric = facts.fabric
+    nics = {host: fabric.all_nic_links(host) for host in sorted(fabric.compute_hosts)}
     schemes = _naming_schemes(nics)
     ends = [end for own in nics.values() for end in own]
     by_scheme: defaultdict[Scheme, list[End]] = defaultdict(list)
@@ -40,11 +41,11 @@ def rail_findings(facts: Facts) -> Iterator[Finding]:
         *(f for field in ("plane", "rail") for f in _off_rail(ends, declared(field, field), nics)),
         *(f for alike in by_scheme.values() for f in _off_rail(alike, declared("gpu", "GPU"), nics)),
         *(f for alike in by_scheme.values() for f in _off_rail(alike, lambda end: end.port, nics)),
-        *_swapped_on_a_lone_host(layout, nics, schemes),
-        *_on_another_groups_leaf(layout, nics),
+        *_swapped_on_a_lone_host(fabric, nics, schemes),
+        *_on_another_groups_leaf(fabric, nics),
     ]
     yield from {(finding.device, finding.port): finding for finding in reversed(found)}.values()
-    yield from _missing_nics(layout, nics, schemes)
+    yield from _missing_nics(fabric, nics, schemes)
 
 
 def _naming_schemes(nics: Mapping[str, Sequence[End]]) -> dict[str, Scheme]:
@@ -107,7 +108,7 @@ def _home(end: End, name: str, labelled: Sequence[tuple[End, str]], usual: Mappi
 
 
 def _swapped_on_a_lone_host(
-    layout: Layout, nics: Mapping[str, Sequence[End]], schemes: Mapping[str, Scheme]
+    fabric: Fabric, nics: Mapping[str, Sequence[End]], schemes: Mapping[str, Scheme]
 ) -> Iterator[Finding]:
     """Where too few neighbours name their NICs alike, go by the NICs' order, and accuse only a plain swap."""
     order = {
@@ -125,7 +126,7 @@ def _swapped_on_a_lone_host(
         if len(strays) != 2 or any(alike[end.peer_device, schemes[host], end.port] > 1 for end in strays):
             continue
         pairs = (strays, strays[::-1])
-        if len({layout.group.get(end.peer_device) for end in strays}) == 1 and all(
+        if len({fabric.groups.get(end.peer_device) for end in strays}) == 1 and all(
             place(end) in usual.get(other.peer_device, ()) for end, other in pairs
         ):
             for end, other in pairs:
@@ -133,7 +134,7 @@ def _swapped_on_a_lone_host(
                 yield link_finding("rail", WRONG_RAIL, end, message, _swap(end, other))
 
 
-def _on_another_groups_leaf(layout: Layout, nics: Mapping[str, Sequence[End]]) -> Iterator[Finding]:
+def _on_another_groups_leaf(fabric: Fabric, nics: Mapping[str, Sequence[End]]) -> Iterator[Finding]:
     """The right rail, but the leaf of hosts with which this host shares no other leaf."""
     hosts_on: defaultdict[str, set[str]] = defaultdict(set)
     for host, own in nics.items():
@@ -148,7 +149,7 @@ def _on_another_groups_leaf(layout: Layout, nics: Mapping[str, Sequence[End]]) -
             mates = set.intersection(*(hosts_on[leaf] for leaf in others)) - {host}
             homes = Counter(e.peer_device for mate in sorted(mates) for e in nics[mate] if e.port == end.port)
             for home, count in homes.most_common(1):
-                if count > 1 and layout.group.get(home) == layout.group.get(end.peer_device):
+                if count > 1 and fabric.groups.get(home) == fabric.groups.get(end.peer_device):
                     message = (
                         f"{near(end)} is cabled to {far(end)}; {count} hosts that share its other leaves use {home}"
                     )
@@ -158,7 +159,7 @@ def _on_another_groups_leaf(layout: Layout, nics: Mapping[str, Sequence[End]]) -
 
 
 def _missing_nics(
-    layout: Layout, nics: Mapping[str, Sequence[End]], schemes: Mapping[str, Scheme]
+    fabric: Fabric, nics: Mapping[str, Sequence[End]], schemes: Mapping[str, Scheme]
 ) -> Iterator[Finding]:
     """Hosts that lack a NIC which their kind has. Those that share their other leaves make one finding."""
     lacking: defaultdict[tuple[str, frozenset[str]], list[str]] = defaultdict(list)
@@ -167,10 +168,10 @@ def _missing_nics(
             for nic in schemes[host] - {end.port for end in own}:
                 lacking[nic, frozenset(end.peer_device for end in own)].append(host)
     for (nic, leaves), hosts in lacking.items():
-        mates = {end.peer_device for leaf in leaves for end in layout.host_links(leaf)} & nics.keys()
+        mates = {end.peer_device for leaf in leaves for end in fabric.host_links(leaf)} & nics.keys()
         homes = Counter(end.peer_device for mate in sorted(mates) for end in nics[mate] if end.port == nic)
         home = homes.most_common(1)[0][0] if homes else None
-        if home and _unnamed(layout, home) > min(_unnamed(layout, leaf) for leaf in leaves):
+        if home and _unnamed(fabric, home) > min(_unnamed(fabric, leaf) for leaf in leaves):
             continue
         message = f"{listed(hosts, 2)} {'has' if len(hosts) == 1 else 'have'} no link on {nic}"
         if home:
@@ -186,5 +187,5 @@ def _missing_nics(
         yield finding.model_copy(update={"port": nic, "peer_device": home})
 
 
-def _unnamed(layout: Layout, leaf: str) -> int:
-    return sum(is_unnamed(end.peer_device) for end in layout.host_links(leaf))
+def _unnamed(fabric: Fabric, leaf: str) -> int:
+    return sum(is_unnamed(end.peer_device) for end in fabric.host_links(leaf))

@@ -29,30 +29,30 @@ def audit(
     """`sent` and its `port_states` have the names as they were sent: states are kept, and cabling may rename a port."""
     history = JoinedHistory(sent, identity)
     facts = gather(history, merged(history.renamed(states)), time, thresholds)
-    layout = facts.layout
+    fabric = facts.fabric
     findings = [finding for check in LINK_CHECKS for finding in check(facts)]
     findings += drift_findings(facts, {(finding.check, finding.device) for finding in findings})
     findings.sort(key=lambda f: (get_args(Check).index(f.check), f.title, natural(f.device), natural(f.port or "")))
     return AuditReport(
         findings=list({finding.id: finding for finding in findings}.values()),
         leaves=capacities(facts),
-        links=sum(map(len, layout.ends.values())) // 2,
-        switches=len(layout.switches),
-        hosts=len(layout.compute_hosts),
-        other_hosts=len(layout.hosts) - len(layout.compute_hosts),
+        links=sum(map(len, fabric.ends.values())) // 2,
+        switches=len(fabric.switches),
+        hosts=len(fabric.compute_hosts),
+        other_hosts=len(fabric.hosts) - len(fabric.compute_hosts),
         not_checked=_not_checked(facts),
     )
 
 
 def _not_checked(facts: Facts) -> list[str]:
-    layout, keys = facts.layout, {key for _, _, key in facts.settings}
-    links = list(layout.links())
+    fabric, keys = facts.fabric, {key for _, _, key in facts.settings}
+    links = list(fabric.links())
     unknown = {"drift (no versions or settings)": not keys - IDENTIFYING}
     if not links:
         unknown["rails, cabling, speed, MTU, PFC and oversubscription (no links)"] = True
     else:
         unknown |= {
-            "rails and uplinks (no hosts in the cabling)": not layout.hosts,
+            "rails and uplinks (no hosts in the cabling)": not fabric.hosts,
             "cabling against the plan (no plan)": not facts.planned,
             "cabling against the plan (no LLDP or ibnetdiscover)": not facts.seen,
             "speed (no speeds)": not any(map(facts.speed, links)),

@@ -4,16 +4,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.reports.audit.facts import Facts, far, flipped, link_finding, near
 from tailwatch_pipelines.reports.results import Finding
-from tailwatch_pipelines.reports.roles import End
 
 FIX = "Reseat or replace the cable and optics, and check that neither port has its speed or width set lower."
 
 
 def speed_findings(facts: Facts) -> Iterator[Finding]:
-    links = list(facts.layout.links())
-    compared = [end for end in links if facts.layout.serves_gpus(end)]
+    links = list(facts.fabric.links())
+    compared = [end for end in links if facts.fabric.serves_gpus(end)]
     peer_speeds = _among_peers(facts, compared, facts.speed)
     peer_widths = _among_peers(facts, compared, lambda end: end.width)
     for end in filter(facts.is_up, links):
@@ -46,23 +46,23 @@ def _plan(facts: Facts, end: End) -> End | None:
 
 def _slower_by_design(facts: Facts, end: End) -> bool:
     """An older host has all its NICs at the lower speed. A fault takes one."""
-    if end.device not in facts.layout.hosts:
+    if end.device not in facts.fabric.hosts:
         return False
-    nics = facts.layout.ends[end.device]
+    nics = facts.fabric.ends[end.device]
     return len(nics) > 1 and len({facts.speed(nic) for nic in nics}) == 1
 
 
 def _among_peers(facts: Facts, links: Sequence[End], measure: Callable[[End], float | None]) -> dict[End, float]:
     """What most of each link's peers have: those of its switch or, if they are split, those of its siblings too."""
-    layout = facts.layout
+    fabric = facts.fabric
 
     def circles(end: End) -> list[Hashable]:
-        if end.device in layout.hosts:
+        if end.device in fabric.hosts:
             make = re.sub(r"[\d_:/-]", "", end.port)[:3]
-            group = layout.group.get(end.peer_device)
+            group = fabric.groups.get(end.peer_device)
             return [("nics", end.peer_device, make), ("nics", end.peer_device), ("group's nics", group, end.port)]
-        rise = layout.tier.get(end.peer_device, 0) - layout.tier.get(end.device, 0)
-        return [("switches", end.device, rise), ("group's switches", layout.group.get(end.device), rise)]
+        rise = fabric.tiers.get(end.peer_device, 0) - fabric.tiers.get(end.device, 0)
+        return [("switches", end.device, rise), ("group's switches", fabric.groups.get(end.device), rise)]
 
     measured = [(end, value, circles(end)) for end in links if (value := measure(end))]
     tallies: defaultdict[Hashable, Counter[float]] = defaultdict(Counter)

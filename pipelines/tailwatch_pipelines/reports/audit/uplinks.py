@@ -4,16 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median_high
 
+from tailwatch_pipelines.fabric.cabling import End
+from tailwatch_pipelines.fabric.hosts import family
+from tailwatch_pipelines.fabric.model import LEAF
 from tailwatch_pipelines.reports.audit.facts import Facts, device_finding
 from tailwatch_pipelines.reports.capacity import leaf_capacity, ratio_text
-from tailwatch_pipelines.reports.layout import LEAF
 from tailwatch_pipelines.reports.results import Finding, LeafCapacity
-from tailwatch_pipelines.reports.roles import End, family
 from tailwatch_pipelines.reports.wording import counted, listed
 
 
 def capacities(facts: Facts) -> list[LeafCapacity]:
-    return [_capacity(facts, leaf, facts.layout.host_links(leaf)) for leaf in facts.layout.leaves]
+    return [_capacity(facts, leaf, facts.fabric.host_links(leaf)) for leaf in facts.fabric.leaves]
 
 
 def uplink_findings(facts: Facts) -> Iterator[Finding]:
@@ -31,12 +32,12 @@ def uplink_findings(facts: Facts) -> Iterator[Finding]:
                 yield _too_few(facts, switch, ends, usual, patterns)
             elif len(ends) == usual:
                 yield from _uneven(switch, ends, patterns)
-        if facts.layout.tier[siblings[0]] == LEAF:
+        if facts.fabric.tiers[siblings[0]] == LEAF:
             yield from _oversubscribed(facts, siblings)
 
 
 def _working_uplinks(facts: Facts, switch: str) -> list[End]:
-    return [end for end in facts.layout.uplinks(switch) if facts.is_up(end)]
+    return [end for end in facts.fabric.uplinks(switch) if facts.is_up(end)]
 
 
 def _gbps(facts: Facts, ends: Iterable[End]) -> float:
@@ -49,18 +50,18 @@ def _capacity(facts: Facts, leaf: str, hosts: Sequence[End]) -> LeafCapacity:
 
 def _sibling_groups(facts: Facts) -> Iterable[list[str]]:
     """A leaf of storage or management hosts has a design of its own. One with no uplink joins its namesakes."""
-    layout = facts.layout
+    fabric = facts.fabric
     switches = [
         switch
-        for switch in sorted(layout.group)
-        if layout.tier[switch] > LEAF or any(map(layout.serves_gpus, layout.host_links(switch)))
+        for switch in sorted(fabric.groups)
+        if fabric.tiers[switch] > LEAF or any(map(fabric.serves_gpus, fabric.host_links(switch)))
     ]
-    by_family = {family(leaf): layout.group[leaf] for leaf in layout.leaves if layout.uplinks(leaf)}
+    by_family = {family(leaf): fabric.groups[leaf] for leaf in fabric.leaves if fabric.uplinks(leaf)}
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for switch in switches:
-        fully_known = switch in facts.discovered or layout.ends[switch][0][:2] in facts.planned
-        orphan = fully_known and layout.tier[switch] == LEAF and not layout.uplinks(switch)
-        groups[by_family.get(family(switch), switch) if orphan else layout.group[switch]].append(switch)
+        fully_known = switch in facts.discovered or fabric.ends[switch][0][:2] in facts.planned
+        orphan = fully_known and fabric.tiers[switch] == LEAF and not fabric.uplinks(switch)
+        groups[by_family.get(family(switch), switch) if orphan else fabric.groups[switch]].append(switch)
     return [part for group in groups.values() for part in _by_family(group)]
 
 
@@ -93,7 +94,7 @@ def _shortfall(ends: Sequence[End], patterns: Patterns) -> Counter[str]:
 
 def _too_few(facts: Facts, switch: str, ends: Sequence[End], usual: int, patterns: Patterns) -> Finding:
     short = _shortfall(ends, patterns)
-    down = [end for end in facts.layout.uplinks(switch) if not facts.is_up(end)]
+    down = [end for end in facts.fabric.uplinks(switch) if not facts.is_up(end)]
     message = f"{switch} has {counted(len(ends), 'working uplink')} where its siblings have {usual}"
     message += f": it lacks {listed(f'{count} to {upper}' for upper, count in short.items())}"
     if down:
@@ -101,7 +102,7 @@ def _too_few(facts: Facts, switch: str, ends: Sequence[End], usual: int, pattern
     fix = "Fit or reseat the missing cables, and check that their ports are enabled at both ends."
     brief = f"{switch} ({len(ends)} of {usual})"
     finding = device_finding("cabling", "Fewer uplinks than its siblings", [switch], message, fix, brief)
-    rack = next((end.rack for end in facts.layout.ends[switch] if end.rack), None)
+    rack = next((end.rack for end in facts.fabric.ends[switch] if end.rack), None)
     return finding.model_copy(update={"peer_device": min(short, default=None), "rack": rack})
 
 
@@ -118,9 +119,9 @@ def _uneven(switch: str, ends: Sequence[End], patterns: Patterns) -> Iterator[Fi
 
 
 def _oversubscribed(facts: Facts, leaves: Sequence[str]) -> Iterator[Finding]:
-    layout, limits = facts.layout, facts.thresholds
+    fabric, limits = facts.fabric, facts.thresholds
     # Siblings are compared on their compute hosts: storage hosts sit wherever a port was free.
-    compute = [_capacity(facts, leaf, list(filter(layout.serves_gpus, layout.host_links(leaf)))) for leaf in leaves]
+    compute = [_capacity(facts, leaf, list(filter(fabric.serves_gpus, fabric.host_links(leaf)))) for leaf in leaves]
     by_speed = all(leaf.uplink_gbps is not None for leaf in compute)
     demand = {leaf.device: (leaf.host_gbps if by_speed else leaf.host_links) or 0.0 for leaf in compute}
     supply = {leaf.device: (leaf.uplink_gbps if by_speed else leaf.uplinks) or 0.0 for leaf in compute}
@@ -129,7 +130,7 @@ def _oversubscribed(facts: Facts, leaves: Sequence[str]) -> Iterator[Finding]:
         return
     usual = median_high(demand.values()) / usual_supply
     for leaf in leaves:
-        now = _capacity(facts, leaf, layout.host_links(leaf))
+        now = _capacity(facts, leaf, fabric.host_links(leaf))
         excess = limits.oversubscription_after_loss if supply[leaf] < usual_supply else limits.oversubscription_excess
         allowed = max(1.0, usual) * excess
         if _exceeds(now.oversubscription, limits.max_oversubscription):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from tailwatch_pipelines.collectives import whole_collectives
-from tailwatch_pipelines.history import History, Span, Where
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import Span, Where
 from tailwatch_pipelines.records import GPU_RATIOS
 from tailwatch_pipelines.reports.windows import read_in_steps
 
@@ -34,7 +35,7 @@ class Measures:
     dram_active: float | None = None
 
 
-def measure(history: History, span: Span, where: Where | None) -> dict[str, Measures]:
+def measure(history: JoinedHistory, span: Span, where: Where | None) -> dict[str, Measures]:
     jobs: dict[str, Measures] = {}
     for table in (*_collectives(history, span, where), *_timings(history, span, where), *_gpus(history, span, where)):
         for row in table.drop_nulls("job").iter_rows(named=True):
@@ -50,7 +51,7 @@ def _busy_us(rows: pl.DataFrame, name: str) -> pl.DataFrame:
     return rows.sort("start").with_columns(fresh.alias(name)).group_by(worker).agg(pl.col(name).sum())
 
 
-def _collectives(history: History, span: Span, where: Where | None) -> list[pl.DataFrame]:
+def _collectives(history: JoinedHistory, span: Span, where: Where | None) -> list[pl.DataFrame]:
     workers, waits, reaches, communicator = [], [], [], ("job", "comm", "nranks")
     seen = pl.struct("host", "worker").n_unique()
     for step in read_in_steps(history, "collectives", span, [*COLUMNS, "time_guessed"], where):
@@ -102,7 +103,7 @@ def _collectives(history: History, span: Span, where: Where | None) -> list[pl.D
     ]
 
 
-def _timings(history: History, span: Span, where: Where | None) -> list[pl.DataFrame]:
+def _timings(history: JoinedHistory, span: Span, where: Where | None) -> list[pl.DataFrame]:
     parts = ("compute_us", "comm_us", "idle_us")
     traced = pl.all_horizontal(pl.col(parts).is_not_null())
     sums = [
@@ -119,7 +120,7 @@ def _timings(history: History, span: Span, where: Where | None) -> list[pl.DataF
     return [pl.concat(sums).group_by("job").sum().select("job", step_compute=step_compute, **shares)]
 
 
-def _gpus(history: History, span: Span, where: Where | None) -> list[pl.DataFrame]:
+def _gpus(history: JoinedHistory, span: Span, where: Where | None) -> list[pl.DataFrame]:
     sums = [
         rows.group_by("job").agg(pl.col(GPU_RATIOS).sum(), pl.col(GPU_RATIOS).count().name.suffix("_samples"))
         for rows in read_in_steps(history, "gpus", span, ["job", *GPU_RATIOS], where)

@@ -2,11 +2,12 @@
 
 import polars as pl
 
-from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.reports.bottleneck.measures import Measures, measure
 from tailwatch_pipelines.reports.bottleneck.results import BottleneckReport, Bound, JobBottleneck, Shares, Traffic
 from tailwatch_pipelines.reports.bottleneck.traffic import job_traffic
-from tailwatch_pipelines.reports.occupancy import Wiring, gpu_hosts, seats
+from tailwatch_pipelines.reports.occupancy import seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tailwatch_pipelines.reports.windows import data_extent
 
@@ -21,7 +22,9 @@ BOUND_BY = {
 }
 
 
-def bottlenecks(history: History, span: Span, thresholds: ReportThresholds, job: str | None = None) -> BottleneckReport:
+def bottlenecks(
+    history: JoinedHistory, span: Span, thresholds: ReportThresholds, job: str | None = None
+) -> BottleneckReport:
     if (period := data_extent(history, span)) is None:
         return BottleneckReport(start=None, end=None, faster_network=thresholds.faster_network, jobs=[])
     measures = measure(history, period, {"job": [job]} if job else None)
@@ -30,8 +33,8 @@ def bottlenecks(history: History, span: Span, thresholds: ReportThresholds, job:
     nodes = dict(sizes.select("job", "nodes").iter_rows())
     placed = dict(sizes.select("job", "gpus").iter_rows())
     gpus = {name: count for name, own in measures.items() if (count := max(placed.get(name, 0), own.workers or 0))}
-    hosts = len(gpu_hosts(history))
-    traffic = job_traffic(history, period, Wiring(history, period.end), seated, gpus)
+    hosts = len(history.hosts.with_gpus)
+    traffic = job_traffic(history, period, history.fabric(period.end), seated, gpus)
     jobs = [
         _judge(name, own, _nodes(own, nodes.get(name), hosts), gpus.get(name), traffic.get(name), thresholds)
         for name, own in sorted(measures.items())

@@ -5,11 +5,12 @@ from datetime import timedelta
 
 import polars as pl
 
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.fabric.spellings import is_rdma_nic
-from tailwatch_pipelines.history import History, Span
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import REAL, TEXT
 from tailwatch_pipelines.reports.bottleneck.results import Traffic
-from tailwatch_pipelines.reports.occupancy import Wiring
 from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps, whole_ports
 
 # What a NIC sent is read at the NIC or, failing that, as what its switch port received.
@@ -18,9 +19,9 @@ _BYTES = ("tx_bytes", "rx_bytes")
 
 
 def job_traffic(
-    history: History, span: Span, wiring: Wiring, seats: pl.DataFrame, gpus: dict[str, int]
+    history: JoinedHistory, span: Span, fabric: Fabric, seats: pl.DataFrame, gpus: dict[str, int]
 ) -> dict[str, Traffic]:
-    taps = _taps(history, wiring, seats.filter(pl.col("job").is_in(list(gpus))))
+    taps = _taps(history, fabric, seats.filter(pl.col("job").is_in(list(gpus))))
     if taps.is_empty():
         return {}
     rates, seconds = _rates(history, span, taps)
@@ -55,16 +56,16 @@ def job_traffic(
     return found
 
 
-def _taps(history: History, wiring: Wiring, seats: pl.DataFrame) -> pl.DataFrame:
+def _taps(history: JoinedHistory, fabric: Fabric, seats: pl.DataFrame) -> pl.DataFrame:
     sampled = history.names().filter(record="ports")
-    cabled = {(job, nic) for job, host, gpu in seats.iter_rows() for nic in wiring.possible_nics(host, gpu)}
+    cabled = {(job, nic) for job, host, gpu in seats.iter_rows() for nic in fabric.nic_links(host, gpu)}
     rows = [
         (job, nic.device, nic.port, *port, counter, nic.speed_gbps)
         for job, nic in cabled
         for port, counter in ((nic[:2], "tx_bytes"), (nic[2:4], "rx_bytes"))
     ]
     uncabled = (
-        seats.filter(~pl.col("host").is_in(list(wiring.layout.hosts)))
+        seats.filter(~pl.col("host").is_in(list(fabric.hosts)))
         .unique(["job", "host"])
         .join(sampled, left_on="host", right_on="device")
         .select("job", "host", "port", nic="port", device="host", counter=pl.lit("tx_bytes"))
@@ -76,7 +77,7 @@ def _taps(history: History, wiring: Wiring, seats: pl.DataFrame) -> pl.DataFrame
     )
 
 
-def _rates(history: History, span: Span, taps: pl.DataFrame) -> tuple[pl.DataFrame, float]:
+def _rates(history: JoinedHistory, span: Span, taps: pl.DataFrame) -> tuple[pl.DataFrame, float]:
     """The mean rate of a job's NICs in each interval, and that interval's length."""
     parts, seconds = [], 0.0
     for increases in increases_in_steps(history, span, _BYTES, {"device": taps["device"].unique().to_list()}):
@@ -106,7 +107,7 @@ def _rates(history: History, span: Span, taps: pl.DataFrame) -> tuple[pl.DataFra
     return usual.select("job", "time", nic_gbps=pl.col("gbps") / pl.col("nics")), seconds
 
 
-def _activity(history: History, span: Span) -> tuple[dict[str, Span], pl.DataFrame]:
+def _activity(history: JoinedHistory, span: Span) -> tuple[dict[str, Span], pl.DataFrame]:
     """When each job ran, since its NICs served others before and after; and its checkpoints."""
     end = pl.col("time") + pl.duration(microseconds=pl.col("duration_us").cast(pl.Int64))
     checkpoints = (

@@ -5,19 +5,18 @@ from collections.abc import Collection, Iterator
 
 import polars as pl
 
+from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.fabric.spellings import PLACEHOLDER_HOSTS, without_tcp_port
 from tailwatch_pipelines.reports.coverage.grouping import gaps_of
-from tailwatch_pipelines.reports.layout import Layout
-from tailwatch_pipelines.reports.occupancy import Wiring
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tailwatch_pipelines.reports.wording import closest, counted, listed
 
 
-def unmapped_gpus(gpus: Collection[tuple[str, int]], wiring: Wiring) -> dict[str, list[int]]:
+def unmapped_gpus(gpus: Collection[tuple[str, int]], fabric: Fabric) -> dict[str, list[int]]:
     unmapped: defaultdict[str, list[int]] = defaultdict(list)
     for host, gpu in sorted(gpus):
-        if not wiring.mapped_nics(host, gpu):
+        if not fabric.known_nic_links(host, gpu):
             unmapped[host].append(gpu)
     return unmapped
 
@@ -28,12 +27,12 @@ def gpu_gaps(unmapped: dict[str, list[int]], thresholds: ReportThresholds) -> li
     return gaps_of("unmapped_gpus", problems, fix, thresholds)
 
 
-def name_gaps(names: pl.DataFrame, layout: Layout, thresholds: ReportThresholds) -> Iterator[Gap]:
-    if not layout.ends:
+def name_gaps(names: pl.DataFrame, fabric: Fabric, thresholds: ReportThresholds) -> Iterator[Gap]:
+    if not fabric.ends:
         return
     senders = set(names["device"])
     ports = {device: set(own) for device, own in names.drop_nulls("port").group_by("device").agg("port").iter_rows()}
-    unheard, strangers = sorted(layout.ends.keys() - senders), senders - layout.ends.keys()
+    unheard, strangers = sorted(fabric.ends.keys() - senders), senders - fabric.ends.keys()
     # Suggestions cost a comparison of every pair of names, and are not shown where the devices are many.
     candidates = unheard if len(strangers) <= thresholds.most_listed_devices else []
     yield from gaps_of(
@@ -43,16 +42,16 @@ def name_gaps(names: pl.DataFrame, layout: Layout, thresholds: ReportThresholds)
         thresholds,
     )
     mismatched = {}
-    for device in ports.keys() & layout.ends.keys():
-        cabled = {end.port for end in layout.ends[device]}
+    for device in ports.keys() & fabric.ends.keys():
+        cabled = {end.port for end in fabric.ends[device]}
         if (mute := cabled - ports[device]) and (other := ports[device] - cabled):
             mismatched[device] = f"sends nothing for the cabled {listed(mute, 1)}, but does for {listed(other, 1)}"
     fix = "If they are the same ports, add aliases under [identity.ports], or collect the NICs' netdev names."
     yield from gaps_of("unjoined_port", mismatched, fix, thresholds)
     if ports:
-        mute_devices = (layout.switches | layout.compute_hosts) - ports.keys()
+        mute_devices = (fabric.switches | fabric.compute_hosts) - ports.keys()
         problems = {
-            name: f"has {counted(len(layout.ends[name]), 'cabled port')} but sends no counters" for name in mute_devices
+            name: f"has {counted(len(fabric.ends[name]), 'cabled port')} but sends no counters" for name in mute_devices
         }
         fix = "Collect its port counters or, if they arrive under another name, add an alias under [identity.devices]."
         yield from gaps_of("unmonitored_device", problems, fix, thresholds)

@@ -5,13 +5,12 @@ from datetime import datetime
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.placement import during, tenancies
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.fabric.spellings import is_rdma_nic
-from tailwatch_pipelines.history import LATEST, History, Span
+from tailwatch_pipelines.history import LATEST, Span
 from tailwatch_pipelines.records import RECORDS, RecordName
 from tailwatch_pipelines.reports.coverage import collectives, counters, joins, sampling
 from tailwatch_pipelines.reports.coverage.sources import source_gaps
-from tailwatch_pipelines.reports.occupancy import Wiring
 from tailwatch_pipelines.reports.results import Coverage, Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 
@@ -34,7 +33,7 @@ WITHOUT: Mapping[RecordName, tuple[str, str]] = {
 
 
 def coverage(
-    history: History,
+    history: JoinedHistory,
     windows: Mapping[RecordName, Span],
     sources: pl.DataFrame,
     now: datetime | None,
@@ -44,14 +43,14 @@ def coverage(
     rows = {name: history.read(name, windows[name]) if name in windows else RECORDS[name].empty() for name in EXAMINED}
     ranks = rows["collectives"].filter(pl.col("run").is_null())
     span = Span(min(s.start for s in windows.values()), max(s.end for s in windows.values())) if windows else None
-    wiring, names = Wiring(history, now or LATEST), history.names()
-    placed = during(tenancies(history.read("placements")), span or Span())
+    fabric, names = history.fabric(now or LATEST), history.names()
+    placed = history.tenancies(span or Span())
     gpus = (
         pl.concat(frame.select("host", "gpu") for frame in (rows["gpus"], ranks, placed)).drop_nulls().unique().rows()
     )
-    unmapped = joins.unmapped_gpus(gpus, wiring)
+    unmapped = joins.unmapped_gpus(gpus, fabric)
     measured, jobs = sampling.intervals(rows["ports"], rows["gpus"]), collectives.completeness(ranks)
-    hosts = wiring.layout.hosts | _hosts_by_their_samples(names)
+    hosts = fabric.hosts | _hosts_by_their_samples(names)
     offsets = collectives.clock_gaps(collectives.clock_offsets(ranks, thresholds), thresholds)
     offset_hosts = {gap.device for gap in offsets if gap.device}
     gaps = [
@@ -62,7 +61,7 @@ def coverage(
             for gap in source_gaps(sources, measured, now, thresholds)
             if not (gap.kind == "clock_offset" and gap.device in offset_hosts)
         ),
-        *joins.name_gaps(names, wiring.layout, thresholds),
+        *joins.name_gaps(names, fabric, thresholds),
         *joins.host_label_gaps(rows["gpus"], thresholds),
         *joins.gpu_gaps(unmapped, thresholds),
         *counters.missing_counters(rows["ports"], hosts, set(names["device"]) - hosts, thresholds),
@@ -89,13 +88,13 @@ def _hosts_by_their_samples(names: pl.DataFrame) -> set[str]:
     return set(names.filter((pl.col("record") != "ports") | pl.col("port").is_in(nics))["device"])
 
 
-def _absent(history: History, windows: Mapping[RecordName, Span]) -> Iterator[Gap]:
+def _absent(history: JoinedHistory, windows: Mapping[RecordName, Span]) -> Iterator[Gap]:
     for record, (consequence, fix) in WITHOUT.items():
         if history.read("links").is_empty() if record == "links" else record not in windows:
             yield Gap(kind=f"no_{record}", message=consequence, fix=fix)
 
 
-def _apart(history: History) -> Iterator[Gap]:
+def _apart(history: JoinedHistory) -> Iterator[Gap]:
     """Local time taken for UTC puts one collector's samples hours away from the jobs."""
     jobs = history.extent("collectives")
     for record in EXAMINED[:2]:

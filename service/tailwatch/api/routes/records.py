@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from tailwatch.api.dependencies import Page, PagingDep, ServiceDep, SpanDep
 from tailwatch.store.paging import page_of_rows
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.fabric.joined import joined
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import FrameHistory
 from tailwatch_pipelines.records import RECORDS, Record
 
@@ -44,6 +44,6 @@ def records(
     rows, following = page_of_rows(service.store, chosen.name, span, where, paging.cursor, paging.limit)
     if "job_guessed" in rows.columns and rows["job_guessed"].any():
         placed = FrameHistory({chosen.name: rows, "placements": service.store.read("placements")})
-        rows = joined(placed, service.settings.identity).read(chosen.name).sort("time", descending=True)
+        rows = JoinedHistory(placed, service.settings.identity).read(chosen.name).sort("time", descending=True)
     page = to_json({"items": rows.to_dicts(), "next": following}, inf_nan_mode="null")
     return Response(page, media_type="application/json")

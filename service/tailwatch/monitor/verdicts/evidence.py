@@ -10,9 +10,8 @@ import polars as pl
 
 from tailwatch.monitor.verdicts import summaries
 from tailwatch.store.store import Store
-from tailwatch_pipelines.fabric.cabling import cabling_at
-from tailwatch_pipelines.fabric.placement import during, tenancies
-from tailwatch_pipelines.history import EARLIEST, History, Span, merge_spans
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.records import TEXT
 from tailwatch_pipelines.regressions import differences, samples
@@ -64,7 +63,7 @@ def _outside(span: Span, faults: Sequence[Span]) -> list[Span]:
 @dataclass
 class Evidence:
     store: Store
-    history: History
+    history: JoinedHistory
     thresholds: RegressionThresholds
 
     @cached_property
@@ -75,21 +74,9 @@ class Evidence:
     def _placements(self) -> pl.DataFrame:
         return self.history.read("placements")
 
-    @cached_property
-    def _tenancies(self) -> pl.DataFrame:
-        return tenancies(self._placements)
-
-    @cached_property
-    def _links(self) -> pl.DataFrame:
-        return self.history.read("links")
-
-    @cached_property
-    def _names(self) -> pl.DataFrame:
-        return self.history.names()
-
     def fleet(self, span: Span, cabled_at: datetime) -> Fleet:
-        cohorts = cohorts_of(summaries.cohorts_in(self.store, span), during(self._tenancies, span))
-        return Fleet(cohorts, cabling_at(self._links, cabled_at), self._names)
+        cohorts = cohorts_of(summaries.cohorts_in(self.store, span), self.history.tenancies(span))
+        return Fleet(cohorts, self.history.fabric(cabled_at), set(self.history.names()["device"]))
 
     def incidents(self, span: Span) -> list[Incident]:
         return self.store.results.overlapping("incidents", Incident, span)
@@ -191,7 +178,7 @@ class Evidence:
         for side, sampled, whole in zip(SIDES, spans, (last_before, selection.span("after") or spans[1]), strict=True):
             active = summaries.cohort_spans(self.store, selection.span(side) or whole).keys()
             hosts.append({host for number in selection.cohorts(side) & active for host in fleet.cohorts[number].hosts})
-            switches = fleet.edges(hosts[-1])
+            switches = fleet.leaves(hosts[-1])
             settings.append(self._settings_at(whole.end, hosts[-1] | fleet.crossed(frozenset(hosts[-1]))))
             devices = [*sorted(hosts[-1])[:RATE_DEVICES], *sorted(switches or fleet.switches)[:RATE_DEVICES]]
             columns = ["time", "device", "port", "queue", *differences.RATE_NAMES]

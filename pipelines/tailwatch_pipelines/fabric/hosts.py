@@ -1,14 +1,14 @@
 """Which devices are hosts, and which hosts compute. Plain cabling says neither."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
+from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.fabric.spellings import PLACEHOLDER_HOSTS, guid_key, is_rdma_nic
 
-_NIC = re.compile(r"en[opsx]\w*\d.*|(?:ib|ibs|nic|hca|hsn|rdma|roce|rail|bond|gpu|cx)[_-]?\d.*")
+_NIC = re.compile(r"en[opsx]\w*\d.*|(?:ib[sp]?|nic|hca|hsn|hfi|mlx|efa|cxi?|rdma|roce|rail|bond|gpu)[_-]?\d.*")
 _SWITCH_PORT = re.compile(r"(?:swp|ethernet-?|et-?|xe-|ge-|\w*gig\w*e\w*|hu|ib(?=\d+/))\d.*|(?:eth|e)\d+[/-]\d.*")
 _MANAGEMENT_PORT = re.compile(r"eth0|em0|fxp0|me0|(?:mgmt|management|ma)\d.*")
 _SWITCH_NAME = re.compile(r"leaf|spine|switch|(?<![a-z])(?:sw|tor|core|agg)(?![a-z])")
@@ -18,24 +18,6 @@ _SERVICE_HOST = re.compile(
 )
 # No server has more fabric ports than this, and hardly a switch has so few.
 MOST_NICS = 32
-
-
-class End(NamedTuple):
-    """A cable, seen from one of its ports."""
-
-    device: str
-    port: str
-    peer_device: str
-    peer_port: str
-    kind: str | None
-    speed_gbps: float | None
-    width: int | None
-    rail: str | None
-    plane: str | None
-    gpu: int | None
-    cable: str | None
-    optic: str | None
-    rack: str | None
 
 
 Ends = Mapping[str, Sequence[End]]
@@ -48,7 +30,28 @@ def _port_votes(port: str) -> int:
     return -1 if _SWITCH_PORT.fullmatch(name) else int(is_rdma_nic(name) or _NIC.fullmatch(name) is not None)
 
 
-def is_management_port(end: End, ends: Ends) -> bool:
+def has_nic_names(ports: Iterable[str]) -> bool:
+    return sum(map(_port_votes, ports)) > 0
+
+
+def data_links(cabled: Iterable[End]) -> dict[str, list[End]]:
+    """Each device's ends, without management networks, loops and the adapters inside switches."""
+    ends: defaultdict[str, list[End]] = defaultdict(list)
+    for end in cabled:
+        ends[end.device].append(end)
+    managed = Counter(end.peer_device for own in ends.values() for end in own if _is_management_port(end, ends))
+    # One management port plugged into a leaf does not make that leaf a management switch.
+    left_out = {device for device, count in managed.items() if 4 * count >= len(ends.get(device, ()))}
+    left_out |= {device for device, own in ends.items() if own[0].kind == "aggregation"}
+    kept = {
+        device: [end for end in own if end.peer_device not in left_out and end.peer_device != device]
+        for device, own in ends.items()
+        if device not in left_out
+    }
+    return {device: own for device, own in kept.items() if own}
+
+
+def _is_management_port(end: End, ends: Ends) -> bool:
     return bool(_MANAGEMENT_PORT.fullmatch(end.port.lower())) and any(_port_votes(e.port) < 0 for e in ends[end.device])
 
 
@@ -100,7 +103,7 @@ def _is_host(device: str, own: Sequence[End], known_hosts: Collection[str]) -> b
         return votes > 0
     if _SWITCH_NAME.search(device.lower()) or len(own) > MOST_NICS:
         return False
-    return True if _HOST_NAME.search(device.lower()) else None
+    return True if _HOST_NAME.search(device.lower()) or _SERVICE_HOST.search(device.lower()) else None
 
 
 def find_compute_hosts(ends: Ends, hosts: Collection[str], gpu_hosts: Collection[str]) -> set[str]:
