@@ -1,0 +1,1 @@
+"""Raw samples, summarised once for every analysis."""
