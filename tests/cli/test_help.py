@@ -1,9 +1,16 @@
+import importlib
+import inspect
 import pkgutil
 
-from tailwatch.cli import commands
+from tailwatch import cli
 from tailwatch.cli.main import SECTIONS
 
 
 def test_every_command_is_under_a_heading():
-    listed = [name for names in SECTIONS.values() for name in names]
-    assert sorted(listed) == [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    modules = [importlib.import_module(f"tailwatch.cli.{found.name}") for found in pkgutil.iter_modules(cli.__path__)]
+    functions = {function for module in modules for _, function in inspect.getmembers(module, inspect.isfunction)}
+    # Each command's help ends with an example.
+    commands = {function for function in functions if "Example" in (function.__doc__ or "")}
+    listed = [command for section in SECTIONS.values() for command in section]
+    assert set(listed) == commands
+    assert len(listed) == len(commands)

@@ -90,5 +90,5 @@ def test_help_loads_none_of_the_heavy_libraries():
     )
     loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout.split()
     heavy = {"polars", "duckdb", "numpy", "scipy", "pyarrow", "fastapi", "pydantic", "aiokafka", "httpx", "plotly"}
-    assert "tailwatch.cli.commands.analyze" in loaded
+    assert "tailwatch.cli.analyze" in loaded
     assert not heavy & set(loaded)

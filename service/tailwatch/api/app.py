@@ -19,14 +19,14 @@ from tailwatch.api import routes
 from tailwatch.api.access import AccessControl
 from tailwatch.api.dependencies import Problem
 from tailwatch.api.limits import RequestLimits
-from tailwatch.errors import RETRY_AFTER_SECONDS, OverloadedError
+from tailwatch.api.receiving import status_and_headers
+from tailwatch.errors import OverloadedError
 from tailwatch.service import Service
 from tailwatch.supervision import Task, running
-from tailwatch_pipelines.errors import InputError, LimitError
+from tailwatch_pipelines.errors import InputError
 
 # Further queries wait their turn, so that dashboards can crowd out neither ingestion nor memory.
 CONCURRENT_QUERIES = 4
-STATUS_OF: dict[type[Exception], int] = {InputError: 400, ClientDisconnect: 400, LimitError: 413, OverloadedError: 503}
 REFUSALS = {
     400: "Bad input.",
     401: "A token is needed.",
@@ -59,7 +59,7 @@ def create_app(service: Service, tasks: Mapping[str, Task] | None = None) -> Fas
     app.state.service = service
     for module in pkgutil.iter_modules(routes.__path__):
         app.include_router(importlib.import_module(f"{routes.__name__}.{module.name}").router)
-    for kind in STATUS_OF:
+    for kind in (InputError, OverloadedError, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse_invalid)
     app.openapi = partial(_with_bearer_tokens, app.openapi)  # type: ignore[method-assign]
@@ -76,8 +76,8 @@ def _with_bearer_tokens(describe: Callable[[], dict[str, Any]]) -> dict[str, Any
 
 
 async def _refuse(request: Request, error: Exception) -> JSONResponse:
-    status = next(STATUS_OF[kind] for kind in type(error).__mro__ if kind in STATUS_OF)
-    return _problem(status, str(error), {"Retry-After": str(RETRY_AFTER_SECONDS)} if status == 503 else None)
+    status, headers = status_and_headers(error)
+    return _problem(status, str(error), headers)
 
 
 async def _refuse_invalid(request: Request, error: Exception) -> JSONResponse:

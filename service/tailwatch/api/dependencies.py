@@ -1,13 +1,15 @@
 """What routes share: the service, a time range and paging."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, HTTPException, Query, Request
 from pydantic import BaseModel
 
 from tailwatch.service import Service
 from tailwatch.spans import span_between
+from tailwatch.store.results import Item as Result
 from tailwatch_pipelines.history import Span
 
 Item = TypeVar("Item")
@@ -30,6 +32,21 @@ class Problem(BaseModel):
 class Paging:
     cursor: Annotated[str | None, Query(description="The `next` of the page before.")] = None
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100
+
+    def of(
+        self, service: Service, kind: str, model: type[Result], span: Span, keep: Callable[[Result], bool]
+    ) -> Page[Result]:
+        items, cursor = service.store.results.page(kind, model, span, cursor=self.cursor, limit=self.limit, keep=keep)
+        return Page(items=items, next=cursor)
+
+
+NOT_FOUND: dict[int | str, dict[str, Any]] = {404: {"model": Problem}}
+
+
+def or_404(item: Item | None, detail: str) -> Item:
+    if item is None:
+        raise HTTPException(404, detail)
+    return item
 
 
 async def _service(request: Request) -> Service:

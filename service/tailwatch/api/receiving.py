@@ -5,10 +5,11 @@ from typing import Any
 
 from fastapi import Request
 
-from tailwatch.errors import RETRY_AFTER_SECONDS, OverloadedError
+from tailwatch.errors import OverloadedError
 from tailwatch.ingest.batching import Receipt
 from tailwatch_pipelines.errors import InputError, LimitError
 
+RETRY_AFTER_SECONDS = 5
 # None of them is a 500, which some senders would retry for ever and others drop.
 REFUSALS = (InputError, OverloadedError)
 # Those that `decompress` knows by their first bytes.

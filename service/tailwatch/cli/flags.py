@@ -1,7 +1,8 @@
 """The arguments and flags that several commands share."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,4 +20,26 @@ Url = Annotated[str, typer.Option("--url", envvar="TAILWATCH_URL", help="The run
 OptionalUrl = Annotated[str | None, typer.Option("--url", help=f"A running service, such as {DEFAULT_URL}.")]
 From = Annotated[str | None, typer.Option("--from", help="The first time to include: ISO 8601 or epoch.")]
 To = Annotated[str | None, typer.Option("--to", help="The last time to include.")]
+Host = Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")]
+Port = Annotated[int | None, typer.Option(help="The port to listen on.", show_default="8480")]
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the result as one self-contained page.")]
+Kafka = Annotated[str | None, typer.Option("--kafka", metavar="SERVERS", help="Kafka bootstrap servers.")]
+Topics = Annotated[list[str] | None, typer.Option("--topic", help="The topics to read.", show_default="telemetry")]
+Archive = Annotated[
+    str | None, typer.Option("--archive", metavar="URL", help="The archive: a shared folder, or s3://bucket/prefix.")
+]
+Executor = Annotated[
+    Literal["local", "ray"] | None,
+    typer.Option("--executor", help="Where the analyses' heavy steps run.", show_default="local"),
+]
+
+
+def topic_names(given: list[str] | None, following: list[str]) -> list[str] | None:
+    """`--topic a b`, `--topic a,b` and `--topic a --topic b` are the same."""
+    if following and not given:
+        raise typer.BadParameter(f"unexpected argument {following[0]!r}")
+    return [name for word in [*(given or []), *following] for name in word.split(",") if name] or None
+
+
+def service_url(given: str | None) -> str:
+    return given or os.environ.get("TAILWATCH_URL") or DEFAULT_URL

@@ -1,32 +1,37 @@
 """The `tailwatch` command."""
 
-import importlib
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from tailwatch.cli import commands
+from tailwatch.cli.analyze import analyze
+from tailwatch.cli.files import ingest, inspect, ship
+from tailwatch.cli.reports import accept, audit, bottleneck, doctor, inventory
+from tailwatch.cli.service import demo, provision, serve, worker
+from tailwatch.cli.store import archive, backup, export, rejects, sql
+from tailwatch.cli.verdicts import change, changepoints, compare, gate
 from tailwatch.errors import OverloadedError
 from tailwatch_pipelines.errors import InputError
 
 BAD_INPUT = 2
 
-# The modules of `cli/commands`, under their headings in `--help`.
-SECTIONS = {
-    "Start here": ("demo", "inspect", "doctor"),
-    "Ask": ("analyze", "compare", "gate", "changepoints", "audit", "inventory", "bottleneck", "accept"),
-    "Run and feed the service": ("serve", "ingest", "ship", "change", "provision", "worker"),
-    "Look after the store": ("sql", "export", "backup", "rejects", "archive"),
+# The commands under their headings in `--help`. Each imports polars and the like only when it runs.
+SECTIONS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Start here": (demo, inspect, doctor),
+    "Ask": (analyze, compare, gate, changepoints, audit, inventory, bottleneck, accept),
+    "Run and feed the service": (serve, ingest, ship, change, provision, worker),
+    "Look after the store": (sql, export, backup, rejects, archive),
 }
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for heading, names in SECTIONS.items():
-    for name in names:
-        for command in importlib.import_module(f"{commands.__name__}.{name}").app.registered_commands:
-            command.rich_help_panel = heading
-            app.registered_commands.append(command)
+for heading, commands in SECTIONS.items():
+    for command in commands:
+        # `--topic a b` leaves `b` as an extra argument.
+        settings = {"allow_extra_args": command in (serve, worker)}
+        app.command(rich_help_panel=heading, context_settings=settings)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,28 +1,28 @@
-"""Telemetry in any supported format."""
+"""Telemetry in any supported format, and the input that was set aside."""
 
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from tailwatch.api.dependencies import ServiceDep
+from tailwatch.api.dependencies import NOT_FOUND, Page, PagingDep, ServiceDep, or_404
 from tailwatch.api.limits import telemetry_body
+from tailwatch.api.receiving import body_of
 from tailwatch.ingest.batching import Receipt
+from tailwatch.ingest.loading import replay_rejects
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.formats.options import ReadOptions
 
 router = APIRouter(tags=["ingest"])
 
-ANY_BODY = {
-    "requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
-}
 Name = Annotated[str | None, Query(max_length=1024)]
 
 
-@router.post("/api/v1/ingest", openapi_extra=ANY_BODY, responses={400: {"model": Receipt}})
+@router.post("/api/v1/ingest", openapi_extra=body_of("application/octet-stream"), responses={400: {"model": Receipt}})
 async def ingest(
     request: Request,
     response: Response,
@@ -54,3 +54,37 @@ def _overruled(options: ReadOptions, text: str) -> ReadOptions:
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"`read`: {' '.join(map(str, fault['loc']))} {fault['msg']}") from None
+
+
+class RejectedInput(BaseModel):
+    id: str
+    time: datetime
+    source: str
+    line: int | None
+    reason: str
+    rows: int
+    preview: str
+
+
+@router.get("/api/v1/rejects")
+def rejects(service: ServiceDep, paging: PagingDep) -> Page[RejectedInput]:
+    """What was set aside, and why."""
+    found, following = service.store.rejects.page(paging.cursor, paging.limit)
+    items = [
+        RejectedInput(**vars(reject), time=reject.written, preview=reject.raw.decode(errors="replace"))
+        for reject in found
+    ]
+    return Page(items=items, next=following)
+
+
+@router.get("/api/v1/rejects/{id}/raw", response_class=Response, responses=NOT_FOUND)
+def raw_reject(id: str, service: ServiceDep) -> Response:
+    """The input itself, with any header that it needs, to be corrected and sent again."""
+    reject = or_404(service.store.rejects.get(id), "there is no such reject")
+    return Response(reject.raw, media_type="application/octet-stream", headers={"X-Content-Type-Options": "nosniff"})
+
+
+@router.post("/api/v1/rejects/replay")
+def replay(service: ServiceDep) -> Receipt:
+    """Read every reject again with the present settings, and store what is now readable."""
+    return replay_rejects(service.ingestor, service.store.rejects)

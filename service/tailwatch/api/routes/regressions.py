@@ -1,19 +1,97 @@
-"""Verdicts on changes, and on lasting shifts that nobody announced."""
+"""Changes, and verdicts: on a change, on a shift that nobody announced, or on any two periods."""
 
+from datetime import timedelta
 from typing import Annotated
 
+import polars as pl
+from anyio import to_thread
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, StringConstraints
 
-from tailwatch.api.dependencies import Page, PagingDep, Problem, ServiceDep, SpanDep
+from tailwatch.api.dependencies import NOT_FOUND, Page, PagingDep, ServiceDep, SpanDep
+from tailwatch.monitor.verdicts.evidence import Evidence
+from tailwatch.monitor.verdicts.requests import Choice, compare_stored
 from tailwatch.monitor.verdicts.stage import CHANGES
 from tailwatch.monitor.verdicts.watches import REGRESSIONS
+from tailwatch.service import Service
+from tailwatch.spans import span_between
+from tailwatch.store.batch import Batch
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.formats.times import parse_time
+from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.records import RECORDS
+from tailwatch_pipelines.regressions.changes import find_changes, scope_names
 from tailwatch_pipelines.regressions.layout import markdown
-from tailwatch_pipelines.regressions.results import Change, Outcome, Regression
+from tailwatch_pipelines.regressions.results import Change, Outcome, Regression, Verdict
 
 router = APIRouter(tags=["regressions"])
 
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=256)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, max_length=10_000)]
+# Room for every host of a large cluster by name.
+Scope = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=500_000)]
 UNANNOUNCED = "unannounced"
+Time = Annotated[
+    str | None, Query(description="ISO 8601, or epoch s, ms, us or ns. A period stops just before its end.")
+]
+Names = Annotated[str | None, Query(description="Names or globs, separated by spaces.")]
+Versions = Annotated[
+    list[str] | None, Query(max_length=8, description="Such as `nccl=2.21.5`. Give several for a combination.")
+]
+
+
+class NewChange(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    time: StrictInt | StrictFloat | Name | None = Field(None, description="ISO 8601 or epoch; now if left out.")
+    kind: Name = Field(examples=["firmware"])
+    scope: Scope | list[Name] = Field("*", description="`*`, or device, host or job names or globs.")
+    from_: Text | None = Field(None, alias="from")
+    to: Text | None = None
+    note: Text | None = None
+
+
+@router.get("/api/v1/changes")
+def list_changes(
+    service: ServiceDep, span: SpanDep, paging: PagingDep, kind: Annotated[str | None, Query()] = None
+) -> Page[Change]:
+    """Recorded changes as they were sent, and each rollout that was only seen in versions or settings."""
+    return paging.of(service, CHANGES, Change, span, lambda one: not kind or one.kind.casefold() == kind.casefold())
+
+
+@router.post("/api/v1/changes")
+async def record_change(new: NewChange, service: ServiceDep) -> Change:
+    """Answers once the change is on disk. The same change sent again, with its time, is stored once."""
+    scope = new.scope if isinstance(new.scope, str) else " ".join(new.scope)
+    if not scope_names(scope):
+        raise InputError("`scope` names nothing; use * for the whole fleet")
+    try:
+        time = service.clock() if new.time is None else parse_time(str(new.time), service.settings.read)
+    except InputError as error:
+        raise InputError(f"`time`: {error}") from None
+    texts = {"from": new.from_ or None, "to": new.to or None, "note": new.note or None}
+    row = RECORDS["changes"].conform(pl.DataFrame([{"time": time, "kind": new.kind, "scope": scope, **texts}]))
+    batch = Batch({"changes": row}, source="POST /api/v1/changes")
+    await service.ingestor.commit(batch)
+    if batch.rejects:
+        raise InputError(batch.rejects[0].reason)
+    return await to_thread.run_sync(_list_at_once, row, service)
+
+
+def _list_at_once(row: pl.DataFrame, service: Service) -> Change:
+    """The monitor will find the same id, and then add what rollout the change belongs to."""
+    time = row["time"][0]
+    # Read back, because the scope's names are known by their usual spelling.
+    stored = service.history().read("changes", Span(time, time + timedelta(microseconds=1)))
+    alike = stored.join(row, on=["time", "kind", "from", "to", "note"], how="semi", nulls_equal=True)
+    exact = alike.filter(scope=row["scope"][0])
+    found = find_changes(exact if exact.height else alike, RECORDS["settings"].empty(), service.settings.regressions)
+    results = service.store.results
+    listed = [results.get(CHANGES, Change, change.id) for change in found.listed]
+    fresh = [change for change, known in zip(found.listed, listed, strict=True) if not known]
+    results.put(CHANGES, fresh)
+    return next(filter(None, [*fresh, *listed]))
 
 
 @router.get("/api/v1/regressions")
@@ -38,13 +116,10 @@ def list_regressions(
             and verdict in (None, item.verdict)
         )
 
-    items, following = service.store.results.page(
-        REGRESSIONS, Regression, span, cursor=paging.cursor, limit=paging.limit, keep=keep
-    )
-    return Page(items=items, next=following)
+    return paging.of(service, REGRESSIONS, Regression, span, keep)
 
 
-@router.get("/api/v1/regressions/{id}", responses={404: {"model": Problem}})
+@router.get("/api/v1/regressions/{id}", responses=NOT_FOUND)
 def get_regression(id: str, service: ServiceDep) -> Regression:
     """Takes the id of a verdict, or of any step of its change."""
     results = service.store.results
@@ -65,7 +140,36 @@ def get_regression(id: str, service: ServiceDep) -> Regression:
     )
 
 
-@router.get("/api/v1/regressions/{id}/markdown", response_class=PlainTextResponse, responses={404: {"model": Problem}})
+@router.get("/api/v1/regressions/{id}/markdown", response_class=PlainTextResponse, responses=NOT_FOUND)
 def get_regression_as_markdown(id: str, service: ServiceDep) -> PlainTextResponse:
     """The same verdict, for a ticket or a pull request."""
     return PlainTextResponse(markdown(get_regression(id, service)), media_type="text/markdown")
+
+
+@router.get("/api/v1/compare")
+def compare(
+    service: ServiceDep,
+    before_from: Time = None,
+    before_to: Time = None,
+    before_hosts: Names = None,
+    before_version: Versions = None,
+    after_from: Time = None,
+    after_to: Time = None,
+    after_hosts: Names = None,
+    after_version: Versions = None,
+    job: Names = None,
+) -> Verdict:
+    """Each side is whatever meets all of its conditions. Periods may be older than the raw samples."""
+    before = _choice("before", before_from, before_to, before_hosts, before_version)
+    after = _choice("after", after_from, after_to, after_hosts, after_version)
+    return compare_stored(Evidence(service.store, service.history(), service.settings.regressions), before, after, job)
+
+
+def _choice(side: str, start: str | None, end: str | None, hosts: str | None, versions: list[str] | None) -> Choice:
+    try:
+        span = span_between(start, end)
+    except InputError as error:
+        raise InputError(f"{side}: {error}") from None
+    # The end is left out, so that one period can end where the other begins.
+    period = Span(span.start, span.end - timedelta(microseconds=1)) if end else span
+    return Choice(period, hosts or None, tuple(filter(None, versions or ())))

@@ -1,20 +1,30 @@
-"""How the service itself is doing."""
+"""The service itself: its health, its metrics, and installing its dashboards."""
 
 from datetime import datetime
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
-from tailwatch.api.dependencies import ServiceDep
+from tailwatch.api.dependencies import Problem, ServiceDep
+from tailwatch.grafana import provision_configured
+from tailwatch.series.exposition import ServiceCollector
 from tailwatch.store.layout import FORMAT_VERSION
 from tailwatch.store.sources import Source
+from tailwatch_dashboards.provisioning.report import ProvisionError, Report
 from tailwatch_pipelines.records import RecordName
 
 router = APIRouter(tags=["service"])
 
 MAX_SOURCES_LISTED = 200
+FAILURES: dict[int | str, dict[str, object]] = {
+    409: {"model": Problem, "description": "No Grafana is configured."},
+    502: {"model": Problem, "description": "Grafana could not be provisioned; `detail` says why."},
+}
 
 
 class Readiness(BaseModel):
@@ -89,3 +99,29 @@ def status(service: ServiceDep) -> Status:
         transports={name: figures() for name, figures in service.transports.items()},
         problems=service.problems(),
     )
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(service: ServiceDep) -> PlainTextResponse:
+    """Tailwatch's own health and low-cardinality results, in Prometheus' text format."""
+    registry = CollectorRegistry()
+    registry.register(ServiceCollector(service))
+    ProcessCollector(registry=registry)
+    return PlainTextResponse(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+# The request names no address, so it cannot send the service, or a token, anywhere new.
+@router.post("/api/v1/provision", responses=FAILURES)
+def provision(
+    service: ServiceDep,
+    dry_run: Annotated[bool, Query(description="Say what would change, and change nothing.")] = False,
+    overwrite: Annotated[bool, Query(description="Also replace dashboards that were edited in Grafana.")] = False,
+) -> Report:
+    """Install the data source, folder and dashboards in the Grafana that the service's settings name."""
+    settings = service.settings
+    if overwrite:
+        settings = settings.model_copy(update={"grafana": settings.grafana.model_copy(update={"overwrite": True})})
+    try:
+        return provision_configured(settings, dry_run=dry_run)
+    except ProvisionError as error:
+        raise HTTPException(502 if settings.grafana.url else 409, str(error)) from None

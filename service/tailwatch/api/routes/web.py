@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from tailwatch.api.dependencies import Problem, ServiceDep
+from tailwatch.api.dependencies import NOT_FOUND, ServiceDep, or_404
 from tailwatch.web.assets import asset, is_asset, security_policy
 from tailwatch.web.picture import Picture, picture_of
 from tailwatch_pipelines.incidents.results import Incident
@@ -41,14 +41,8 @@ def static_file(name: str, request: Request) -> Response:
     return Response(file.content, headers=headers, media_type=file.media_type)
 
 
-@router.get(
-    "/api/v1/incidents/{id}/picture",
-    tags=["incidents"],
-    responses={404: {"model": Problem, "description": "No such incident."}},
-)
+@router.get("/api/v1/incidents/{id}/picture", tags=["incidents"], responses=NOT_FOUND)
 def incident_picture(service: ServiceDep, id: str) -> Picture:
     """The tail of an incident's collectives, and the fabric between its origin and its victims."""
-    incident = service.store.results.get("incidents", Incident, id)
-    if incident is None:
-        raise HTTPException(404, "there is no such incident")
+    incident = or_404(service.store.results.get("incidents", Incident, id), "there is no such incident")
     return picture_of(incident, service.history())

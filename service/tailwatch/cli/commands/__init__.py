@@ -1,1 +1,0 @@
-"""One module a command. Heavy imports stay inside the functions, so that `--help` is instant."""
