@@ -9,7 +9,7 @@ def test_sources_that_fall_silent_together_are_one_alert_until_the_last_is_back(
     bench.run(150, "spine1", *LEAVES)
     assert bench.run(150, "spine1") == []
     [alert] = bench.run(90, "spine1")
-    assert (alert.kind, alert.title) == ("telemetry", "No telemetry from leaf0, leaf1, leaf10 and 27 more")
+    assert (alert.kind, alert.title) == ("telemetry", "No telemetry from leaf0, leaf1, leaf2 and 27 more")
     [alert] = bench.run(30, "spine1", *LEAVES[1:])
     assert (alert.state, alert.title) == ("firing", "No telemetry from leaf0")
     [alert] = bench.run(30, "spine1", *LEAVES)

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from tailwatch_pipelines.fabric.events.thresholds import EventThresholds
 from tailwatch_pipelines.options import Options
+from tailwatch_pipelines.signals.pauses import PLANNED_PAUSES
 
 
 class IncidentThresholds(Options):
@@ -41,7 +42,7 @@ class IncidentThresholds(Options):
     """The weight of the 99th percentile beside the mean. With 0.15, a tail that doubles counts like a mean that is
     15% slower, and a healthy tail's chance movement of a quarter stays under `least_rise`."""
 
-    pause_names: tuple[str, ...] = ("checkpoint", "eval", "evaluation", "validation", "warmup", "save", "load")
+    pause_names: tuple[str, ...] = PLANNED_PAUSES
     """Timings under these names are planned pauses. While one lasts, its job is neither slow nor hung."""
 
     hang_seconds: float = Field(60, gt=0)

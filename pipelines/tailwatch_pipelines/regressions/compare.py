@@ -16,6 +16,7 @@ from tailwatch_pipelines.regressions.results import Difference, Verdict
 from tailwatch_pipelines.regressions.samples import COLLECTIVE_COLUMNS, algorithm, timings_as_ranks
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 from tailwatch_pipelines.regressions.wording import conclude
+from tailwatch_pipelines.signals.pauses import is_pause
 
 # Durations from files are exact, not binned.
 EXACT = 1e-9
@@ -57,7 +58,7 @@ def _complete(records: Records) -> Records:
 
 def _observations(side: Records, thresholds: RegressionThresholds) -> pl.DataFrame:
     collectives = side["collectives"].filter(pl.col("run").is_null()).select(COLLECTIVE_COLUMNS)
-    timings = side["timings"].filter(~pl.col("name").is_in(thresholds.ignored_timings))
+    timings = side["timings"].filter(~is_pause(names=thresholds.ignored_timings))
     ranks = pl.concat([collectives, timings_as_ranks(timings).with_columns(rank=timings["rank"])])
     # A job that was started again counts from the same numbers, and those are other collectives.
     repeat = pl.col("time").rank("dense").over("job", "comm", "op", "seq", "rank", "host")

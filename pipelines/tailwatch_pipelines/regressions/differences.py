@@ -6,7 +6,7 @@ import polars as pl
 
 from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.regressions.results import Difference
-from tailwatch_pipelines.regressions.wording import size_text
+from tailwatch_pipelines.wording import figure, listed, size_text
 
 RATE_NAMES = {
     "pause_rx_frames": "pause frames received",
@@ -19,12 +19,6 @@ RATE_NAMES = {
 # Busy fabrics mark and pause all day, at rates that wander. Only a larger ratio is worth a line.
 NOTABLE_RATE_RATIO = 1.5
 MAX_LISTED = 6
-
-
-def listed(names: Iterable[str]) -> str:
-    ordered = sorted(set(names))
-    more = f" and {len(ordered) - MAX_LISTED} more" if len(ordered) > MAX_LISTED else ""
-    return ", ".join(ordered[:MAX_LISTED]) + more
 
 
 def algorithm_differences(before: pl.DataFrame, after: pl.DataFrame) -> list[Difference]:
@@ -55,9 +49,7 @@ def setting_differences(before: pl.DataFrame, after: pl.DataFrame) -> list[Diffe
         return []
     old, new = (dict(side.group_by("key").agg(pl.col("value").unique()).iter_rows()) for side in (before, after))
     return [
-        Difference(
-            what=key, before=listed(old.get(key, ["not reported"])), after=listed(new.get(key, ["not reported"]))
-        )
+        _difference(key, old.get(key, ()), new.get(key, ()), "not reported")
         for key in sorted(old.keys() | new.keys())
         if set(old.get(key, ())) != set(new.get(key, ()))
     ]
@@ -67,13 +59,11 @@ def placement_differences(before: Collection[str], after: Collection[str]) -> li
     old, new = set(before), set(after)
     if not old or not new or old == new:
         return []
-    return [
-        Difference(
-            what=f"hosts ({len(old & new)} in common)",
-            before=listed(old - new) or "none",
-            after=listed(new - old) or "none",
-        )
-    ]
+    return [_difference(f"hosts ({len(old & new)} in common)", old - new, new - old, "none")]
+
+
+def _difference(what: str, before: Iterable[str], after: Iterable[str], empty: str) -> Difference:
+    return Difference(what=what, before=listed(before, MAX_LISTED) or empty, after=listed(after, MAX_LISTED) or empty)
 
 
 def counter_rates(ports: pl.DataFrame) -> dict[str, float]:
@@ -85,12 +75,8 @@ def counter_rates(ports: pl.DataFrame) -> dict[str, float]:
 
 def rate_differences(before: Mapping[str, float], after: Mapping[str, float]) -> list[Difference]:
     return [
-        Difference(what=f"{title} a port and second", before=_rate_text(before[name]), after=_rate_text(after[name]))
+        Difference(what=f"{title} a port and second", before=figure(before[name]), after=figure(after[name]))
         for name, title in RATE_NAMES.items()
         if name in before and name in after
         if max(before[name], after[name]) > NOTABLE_RATE_RATIO * min(before[name], after[name])
     ]
-
-
-def _rate_text(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tailwatch_pipelines.regressions.results import PERCENTILES, Group, Percentile, Regression, Verdict
-from tailwatch_pipelines.regressions.wording import band_text, size_text
+from tailwatch_pipelines.regressions.wording import band_text
+from tailwatch_pipelines.wording import duration_text, moment, size_text
 
 NUMBER_COLUMNS = ("size", "ranks", "before", "after", "busbw GB/s", "samples", "can see")
 
@@ -26,7 +27,7 @@ def title(verdict: Verdict) -> str:
     scope = change and (change.scope if len(change.scope) <= 60 else f"{change.scope[:57]}...")
     what = f"{change.title} on {scope}" if change else "unannounced shift"
     state = "" if verdict.final else ", still open"
-    return f"{outcome}: {what} at {verdict.time:%Y-%m-%d %H:%M:%S} UTC ({verdict.id}{state})"
+    return f"{outcome}: {what} at {moment(verdict.time)} ({verdict.id}{state})"
 
 
 def remarks(verdict: Verdict) -> list[str]:
@@ -37,7 +38,7 @@ def remarks(verdict: Verdict) -> list[str]:
     return [
         *bands,
         *(note for note in verdict.notes if note not in verdict.summary),
-        *(f"Recorded nearby: {c.title} on {c.scope[:60]} at {c.time:%Y-%m-%d %H:%M:%S} UTC." for c in nearby),
+        *(f"Recorded nearby: {c.title} on {c.scope[:60]} at {moment(c.time)}." for c in nearby),
     ]
 
 
@@ -62,8 +63,8 @@ def _cells(group: Group) -> dict[str, str]:
         "op": group.op,
         "size": size_text(group.bytes),
         "ranks": str(group.nranks or ""),
-        "before": _duration(group.before_us.get("p50")),
-        "after": _duration(group.after_us.get("p50")),
+        "before": duration_text(group.before_us["p50"] / 1e6, 4) if group.before_us else "",
+        "after": duration_text(group.after_us["p50"] / 1e6, 4) if group.after_us else "",
         **{name: _ratio(group, name) for name in PERCENTILES},
         "p50 vs untouched": f"{adjusted:.2f}" if adjusted else "",
         "busbw GB/s": "" if None in rates else "{:.2f} to {:.2f}".format(*rates),
@@ -80,13 +81,6 @@ def _ratio(group: Group, percentile: Percentile) -> str:
 
 def _detectable(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio - 1:+.0%}" if ratio < 10 else "nothing"
-
-
-def _duration(us: float | None) -> str:
-    if us is None:
-        return ""
-    scale, unit = (1e6, "s") if us >= 1e6 else (1e3, "ms") if us >= 1e3 else (1, "us")
-    return f"{us / scale:.4g} {unit}"
 
 
 def markdown(verdict: Verdict) -> str:

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from tailwatch_pipelines.options import Options
 from tailwatch_pipelines.regressions.results import Percentile
+from tailwatch_pipelines.signals.pauses import PLANNED_PAUSES
 
 
 class Envelope(Options):
@@ -68,8 +69,8 @@ class RegressionThresholds(Options):
     lasting_minutes: float = Field(default=30, gt=0)
     """An unannounced shift that is undone sooner was an episode, which is for incidents to report."""
 
-    ignored_timings: tuple[str, ...] = ("checkpoint",)
-    """Names of timings that are not judged. A checkpoint's duration says more about storage than about a rollout."""
+    ignored_timings: tuple[str, ...] = PLANNED_PAUSES
+    """Names of timings that are not judged: the planned pauses. A checkpoint says more about storage than a rollout."""
 
     def min_effect(self, percentile: Percentile) -> float:
         return self.min_median_effect if percentile == "p50" else self.min_tail_effect

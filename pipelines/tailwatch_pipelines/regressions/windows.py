@@ -15,6 +15,7 @@ from tailwatch_pipelines.regressions.fleet import Exposure, Fleet
 from tailwatch_pipelines.regressions.results import Change, Confounder
 from tailwatch_pipelines.regressions.samples import SLOT_SECONDS
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+from tailwatch_pipelines.wording import moment
 
 MINUTE = timedelta(minutes=1)
 # A verdict takes in more data each time there are this many times more minutes of it, which bounds its cost.
@@ -156,7 +157,7 @@ def _cut_short(
 
 
 def _other_change(other: Change, separated: bool, *, shared: bool) -> Confounder:
-    what = f"Another change, {other.title} at {other.time:%Y-%m-%d %H:%M:%S} UTC,"
+    what = f"Another change, {other.title} at {moment(other.time)},"
     if separated:
         summary = f"{what} reached the same jobs. The comparison stops at it."
     elif shared:

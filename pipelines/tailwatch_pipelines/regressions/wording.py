@@ -9,6 +9,7 @@ from tailwatch_pipelines.collectives import bus_bandwidth_gbs
 from tailwatch_pipelines.records import INTEGER, REAL, TEXT
 from tailwatch_pipelines.regressions.judge import Finding
 from tailwatch_pipelines.regressions.results import Band, Difference, Group, Outcome, Percentile, Verdict
+from tailwatch_pipelines.wording import counted, size_text
 
 # Where benchmarks and production disagree, the first of these wins.
 PRECEDENCE: tuple[Outcome, ...] = ("regression", "inconclusive", "improvement", "no_change")
@@ -44,13 +45,6 @@ def conclude(
         combination=combination,
         uncompared_share=max((finding.uncompared_share for finding in informed), default=0.0),
     )
-
-
-def size_text(size: int | None) -> str:
-    if size is None:
-        return ""
-    power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def band_text(band: Band) -> str:
@@ -102,7 +96,7 @@ def _summary(outcome: Outcome, groups: Sequence[Group], bands: Sequence[Band], r
         seen = sorted(group.detectable["p50"] for group in changed if group.detectable)
         shifted = any(group.role == "control" and group.verdict == "regression" for group in groups)
         return (
-            f"No slowdown in {len(changed)} {'group' if len(changed) == 1 else 'groups'}"
+            f"No slowdown in {counted(len(changed), 'group')}"
             f"{' beyond that of untouched hosts' if shifted else ''}. "
             f"In the typical one, a median {seen[len(seen) // 2] - 1:.0%} slower would have shown."
         )

@@ -15,7 +15,7 @@ from tailwatch_pipelines.reports.capacity import leaf_capacity
 from tailwatch_pipelines.reports.occupancy import SEAT, seats
 from tailwatch_pipelines.reports.results import Attachment, Drain, DrainedJob, Inventory
 from tailwatch_pipelines.reports.windows import INSTANT
-from tailwatch_pipelines.reports.wording import closest, listed, natural
+from tailwatch_pipelines.wording import closest, listed, natural
 
 # A job that sent a sample this recently is still there: two refreshes of a GPU exporter.
 STILL_RUNNING = timedelta(minutes=1)

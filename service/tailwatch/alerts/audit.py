@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import get_args
 
 from tailwatch.alerts.groups import Crowd, Member
-from tailwatch.alerts.wording import listed
 from tailwatch_pipelines.reports.results import Check, Finding
+from tailwatch_pipelines.wording import listed
 
 TITLES = {
     "rail": "Wrong rail or plane",
@@ -34,7 +34,7 @@ def finding_member(finding: Finding, found: datetime) -> Member:
 
 def _title(members: Sequence[Member]) -> str:
     cause = members[0].cause
-    return f"{TITLES.get(cause, cause)} at {listed(list(dict.fromkeys(member.name for member in members)), 2)}"
+    return f"{TITLES.get(cause, cause)} at {listed((member.name for member in members), 2)}"
 
 
 FINDINGS = Crowd("audit", get_args(Check), _title, "The audit no longer finds it.")

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Sequence
 
 from tailwatch.alerts.model import Alert
-from tailwatch.alerts.wording import abridged, alert_id, cost, listed
+from tailwatch.alerts.wording import abridged, alert_id, cost
 from tailwatch_pipelines.history import LATEST
 from tailwatch_pipelines.incidents.results import Cause, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
+from tailwatch_pipelines.wording import listed
 
 
 def incident_alerts(incidents: Sequence[Incident], known: Sequence[Alert], taken: Collection[str]) -> list[Alert]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from tailwatch.alerts.model import Alert
-from tailwatch.alerts.wording import abridged, alert_id, listed
+from tailwatch.alerts.wording import abridged, alert_id
 from tailwatch.options import AlertOptions
 from tailwatch_pipelines.history import LATEST
 from tailwatch_pipelines.incidents.results import Event, Incident
+from tailwatch_pipelines.wording import listed
 
 End = tuple[str, str | None]
 
@@ -115,7 +116,7 @@ def _alert(id: str, group: _Group, around: Surroundings) -> Alert:
         kind="port",
         state="firing",
         start=events[0].start,
-        title=f"{KIND_TITLES.get(kind) or kind.replace('_', ' ').capitalize()} on {listed(names, 2)}",
+        title=f"{KIND_TITLES.get(kind) or kind.replace('_', ' ').capitalize()} on {listed(names, 2, ranked=True)}",
         summary=events[0].summary if len(events) == 1 else f"{len(events):,} events. The first: {events[0].summary}",
         cause=kind,
         evidence=abridged([event.summary for event in events]) if len(events) > 1 else [],

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from tailwatch.alerts.model import Alert
-from tailwatch.alerts.wording import abridged, alert_id, listed
+from tailwatch.alerts.wording import abridged, alert_id
 from tailwatch_pipelines.regressions.changes import scope_names
 from tailwatch_pipelines.regressions.results import Group, Regression
+from tailwatch_pipelines.wording import listed
 
 RUNBOOK = "Stop the rollout. Roll one host back and record that as a change: its verdict says whether the loss is gone."
 UNANNOUNCED_RUNBOOK = "Find out what changed then (image, driver, routing, placement), and record it as a change."

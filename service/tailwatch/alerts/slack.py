@@ -4,7 +4,7 @@ read for mentions, links or formatting."""
 from typing import Any
 
 from tailwatch.alerts.outbox import Notice
-from tailwatch.alerts.wording import moment
+from tailwatch_pipelines.wording import moment
 
 # Slack refuses the whole message if one text is longer.
 HEADER_CHARACTERS, SECTION_CHARACTERS = 150, 2000

@@ -8,11 +8,11 @@ import polars as pl
 from pydantic import AwareDatetime, BaseModel
 
 from tailwatch.alerts.groups import Crowd, Member
-from tailwatch.alerts.wording import listed, moment
 from tailwatch.offsets import LOST_PREFIX
 from tailwatch.options import AlertOptions
 from tailwatch.store.state import State
 from tailwatch_pipelines.records import FLAG, INTEGER, REAL, TEXT, TIME
+from tailwatch_pipelines.wording import listed, moment
 
 STREAMS_KEY = "alerts/streams"
 # A loss is over as soon as it is known; this long gives Alertmanager's grouping and a person time to see it.
@@ -151,7 +151,7 @@ def kafka_losses(state: State, now: datetime) -> list[Member]:
 
 
 def _names(members: Sequence[Member]) -> str:
-    return listed(sorted({member.name for member in members}))
+    return listed(member.name for member in members)
 
 
 SILENT_SOURCES = Crowd(

@@ -20,20 +20,10 @@ def alert_id(kind: Kind, *parts: object) -> str:
     return f"{kind}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
 
 
-def listed(names: Sequence[str], most: int = 3) -> str:
-    if len(names) > most:
-        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
 def abridged(lines: Sequence[str]) -> list[str]:
     if len(lines) <= MAX_EVIDENCE:
         return list(lines)
     return [*lines[: MAX_EVIDENCE - 1], f"and {len(lines) - MAX_EVIDENCE + 1:,} more"]
-
-
-def moment(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def cost(lost_gpu_seconds: float) -> str:

@@ -89,7 +89,7 @@ def doctor(
 
 
 def _print_coverage(report: "Coverage") -> None:
-    from tailwatch_pipelines.reports.wording import counted, figure
+    from tailwatch_pipelines.wording import counted, figure
 
     mapped = f"{report.mapped_gpus:,} of {counted(report.gpus, 'GPU')} mapped to a switch port"
     say(f"{mapped}; data from {counted(report.devices, 'device')}; {counted(len(report.gaps), 'gap')}", "bold")
@@ -141,7 +141,7 @@ def audit(
 
 
 def _print_audit(report: "AuditReport", everything: bool) -> None:
-    from tailwatch_pipelines.reports.wording import counted
+    from tailwatch_pipelines.wording import counted
 
     say(
         f"{counted(len(report.findings), 'finding')} in {counted(report.links, 'link')}, "
@@ -252,7 +252,7 @@ def _print_nics(found: "Inventory") -> None:
 
 def _print_drain(touched: "Drain") -> None:
     from tailwatch_pipelines.reports.capacity import ratio_text
-    from tailwatch_pipelines.reports.wording import counted, listed
+    from tailwatch_pipelines.wording import counted, listed
 
     outcome = f": {touched.note}" if touched.note else f" would touch {counted(len(touched.jobs), 'job')}"
     say(f"Draining {touched.device}{outcome}.", "bold")
@@ -309,7 +309,7 @@ def bottleneck(
 
 
 def _print_shares(report: "BottleneckReport") -> None:
-    from tailwatch_pipelines.reports.wording import period_text
+    from tailwatch_pipelines.wording import period_text
 
     say(f"Shares of wall-clock time, and the most to gain, for {period_text(report.start, report.end)}", "bold")
     numbers = [
@@ -344,7 +344,7 @@ def _print_shares(report: "BottleneckReport") -> None:
 
 
 def _print_traffic(report: "BottleneckReport") -> None:
-    from tailwatch_pipelines.reports.wording import figure
+    from tailwatch_pipelines.wording import figure
 
     rows = [[job.job, *(figure(value) for _, value in job.traffic)] for job in report.jobs if job.traffic]
     if rows:
@@ -407,7 +407,7 @@ def _read_criteria(path: Path) -> str:
 
 
 def _print_acceptance(report: "AcceptanceReport") -> None:
-    from tailwatch_pipelines.reports.wording import figure, period_text
+    from tailwatch_pipelines.wording import figure, period_text
 
     outcomes = sorted(report.outcomes, key=lambda outcome: ["fail", "inconclusive", "pass"].index(outcome.verdict))
     rows = [

@@ -11,7 +11,7 @@ from tailwatch.series.labels import size_label
 from tailwatch.service import Service
 from tailwatch_dashboards.queries import ANY
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.reports.wording import natural
+from tailwatch_pipelines.wording import natural
 
 Variable = Literal["job", "op", "bytes", "device", "port", "change"]
 

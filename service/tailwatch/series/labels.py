@@ -2,15 +2,11 @@
 
 import polars as pl
 
-UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+from tailwatch_pipelines.wording import size_text
 
 
 def size_label(size_bytes: int | None) -> str:
-    """Exact, so that two sizes never share a name."""
-    if size_bytes is None:
-        return "no size"
-    power = max(power for power in range(len(UNITS)) if power == 0 or (size_bytes and size_bytes % 1024**power == 0))
-    return f"{size_bytes // 1024**power} {UNITS[power]}"
+    return size_text(size_bytes, exact=True) or "no size"
 
 
 def labelled(rows: pl.DataFrame, keys: tuple[str, ...]) -> pl.DataFrame:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.incidents.results import Incident
-from tailwatch_pipelines.reports.wording import natural
+from tailwatch_pipelines.wording import natural
 
 # More than this cannot be read side by side.
 MOST_IN_A_TIER = 12

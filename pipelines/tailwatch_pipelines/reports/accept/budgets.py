@@ -12,7 +12,7 @@ from tailwatch_pipelines.reports.accept.criteria import Budgets
 from tailwatch_pipelines.reports.accept.durations import named
 from tailwatch_pipelines.reports.accept.results import Outcome, judged
 from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps
-from tailwatch_pipelines.reports.wording import counted
+from tailwatch_pipelines.wording import counted
 
 # The counters behind each budget, which overlap and so are not added, and the factor from their rate a second.
 COUNTED = {

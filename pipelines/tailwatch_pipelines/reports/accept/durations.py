@@ -13,7 +13,7 @@ from tailwatch_pipelines.records import COLLECTIVES, TIMINGS
 from tailwatch_pipelines.reports.accept.criteria import CollectiveLimits, Durations, ScalingLimits, Shapes, TimingLimits
 from tailwatch_pipelines.reports.accept.results import Outcome, Section, judged, unmeasured
 from tailwatch_pipelines.reports.windows import read_in_steps
-from tailwatch_pipelines.reports.wording import counted, size_text
+from tailwatch_pipelines.wording import counted, size_text
 
 # Benchmarks round a size to fit the rank count, so sizes within a quarter of an octave are one.
 SIZE_CLASS = (pl.col("bytes").clip(1).log(2) * 4).round().alias("size_class")

@@ -15,7 +15,7 @@ from tailwatch_pipelines.reports.accept.budgets import port_rates
 from tailwatch_pipelines.reports.accept.criteria import FailureLimits
 from tailwatch_pipelines.reports.accept.durations import SLOWDOWN, named, with_usual
 from tailwatch_pipelines.reports.accept.results import Outcome, judged, unmeasured
-from tailwatch_pipelines.reports.wording import closest
+from tailwatch_pipelines.wording import closest
 
 # A collective is stalled, not just slowed, when it takes this many times what is usual during the failure.
 STALLED = 2.0

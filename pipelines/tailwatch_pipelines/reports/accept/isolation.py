@@ -18,7 +18,7 @@ from tailwatch_pipelines.reports.accept.results import Explanation, Outcome, jud
 from tailwatch_pipelines.reports.occupancy import seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps, whole_ports
-from tailwatch_pipelines.reports.wording import counted
+from tailwatch_pipelines.wording import counted
 
 # A mean of fewer collectives than this says little.
 FEWEST_COLLECTIVES = 10

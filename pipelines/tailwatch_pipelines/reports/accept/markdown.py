@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from tailwatch_pipelines.reports.accept.results import AcceptanceReport
-from tailwatch_pipelines.reports.wording import figure, period_text, size_text
+from tailwatch_pipelines.wording import figure, period_text, size_text
 
 
 def _text(value: object) -> str:

@@ -16,7 +16,7 @@ from tailwatch_pipelines.reports.audit.drift import IDENTIFYING, MAKE
 from tailwatch_pipelines.reports.occupancy import seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 from tailwatch_pipelines.reports.windows import data_extent
-from tailwatch_pipelines.reports.wording import natural
+from tailwatch_pipelines.wording import natural
 
 
 def accept(

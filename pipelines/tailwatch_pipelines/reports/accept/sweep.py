@@ -12,7 +12,7 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from tailwatch_pipelines.collectives import bus_bandwidth_gbs
 from tailwatch_pipelines.reports.accept.criteria import SweepLimits
 from tailwatch_pipelines.reports.accept.results import Outcome, Pair, SlowNode, Sweep, judged
-from tailwatch_pipelines.reports.wording import counted, listed, natural
+from tailwatch_pipelines.wording import counted, listed, natural
 
 FEWEST_PAIRS = 3
 # A node must fall short by this many times the usual spread between nodes, however small the limit is.

@@ -10,7 +10,7 @@ from tailwatch_pipelines.fabric.hosts import family
 from tailwatch_pipelines.reports.audit.facts import Facts, Port, device_finding
 from tailwatch_pipelines.reports.audit.link_settings import PFC_KEY, priorities
 from tailwatch_pipelines.reports.results import Check, Finding
-from tailwatch_pipelines.reports.wording import counted, listed
+from tailwatch_pipelines.wording import counted, listed
 
 # These say what or where a device is. Devices that differ in a key of MAKE are of different kinds.
 MAKE = ("vendor", "model", "platform", "hwsku", "board_id", "hca_type", "gpu_model")

@@ -14,7 +14,7 @@ from tailwatch_pipelines.history import EARLIEST
 from tailwatch_pipelines.reports.audit.port_states import is_down
 from tailwatch_pipelines.reports.results import Check, Finding
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.wording import natural
+from tailwatch_pipelines.wording import natural
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.reports.audit.facts import Facts, device_finding, far, flipped, link_finding, near
 from tailwatch_pipelines.reports.results import Finding
-from tailwatch_pipelines.reports.wording import listed
+from tailwatch_pipelines.wording import listed
 
 PFC_KEY = "pfc_priorities"
 # RoCE's largest payload. A host at or above it loses nothing under a switch with a larger MTU.

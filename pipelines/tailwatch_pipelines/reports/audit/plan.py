@@ -10,7 +10,7 @@ from tailwatch_pipelines.fabric.hosts import is_unnamed
 from tailwatch_pipelines.history import EARLIEST
 from tailwatch_pipelines.reports.audit.facts import Facts, far, link_finding, near
 from tailwatch_pipelines.reports.results import Finding
-from tailwatch_pipelines.reports.wording import listed
+from tailwatch_pipelines.wording import listed
 
 
 def plan_findings(facts: Facts) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from tailwatch_pipelines.fabric.hosts import is_unnamed
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.reports.audit.facts import Facts, device_finding, far, link_finding, near
 from tailwatch_pipelines.reports.results import Finding
-from tailwatch_pipelines.reports.wording import counted, listed, natural
+from tailwatch_pipelines.wording import counted, listed, natural
 
 WRONG_RAIL = "NIC on the wrong rail or plane"
 # With fewer of its NICs on their label's leaves than this, a fabric is not built on rails.

@@ -18,7 +18,7 @@ from tailwatch_pipelines.reports.audit.speeds import speed_findings
 from tailwatch_pipelines.reports.audit.uplinks import capacities, uplink_findings
 from tailwatch_pipelines.reports.results import AuditReport, Check
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.wording import natural
+from tailwatch_pipelines.wording import natural
 
 LINK_CHECKS = (rail_findings, plan_findings, uplink_findings, speed_findings, mtu_findings, pfc_findings)
 

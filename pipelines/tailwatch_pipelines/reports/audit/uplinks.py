@@ -10,7 +10,7 @@ from tailwatch_pipelines.fabric.model import LEAF
 from tailwatch_pipelines.reports.audit.facts import Facts, device_finding
 from tailwatch_pipelines.reports.capacity import leaf_capacity, ratio_text
 from tailwatch_pipelines.reports.results import Finding, LeafCapacity
-from tailwatch_pipelines.reports.wording import counted, listed
+from tailwatch_pipelines.wording import counted, listed
 
 
 def capacities(facts: Facts) -> list[LeafCapacity]:

@@ -9,6 +9,7 @@ from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import Span, Where
 from tailwatch_pipelines.records import GPU_RATIOS
 from tailwatch_pipelines.reports.windows import read_in_steps
+from tailwatch_pipelines.signals.pauses import is_pause
 
 COLUMNS = ("time", "job", "op", "duration_us", "bytes", "comm", "seq", "rank", "nranks", "host", "gpu", "pid", "run")
 # A rank's number is its place in one communicator, so the GPU or the process identifies it better.
@@ -107,7 +108,7 @@ def _timings(history: JoinedHistory, span: Span, where: Where | None) -> list[pl
     parts = ("compute_us", "comm_us", "idle_us")
     traced = pl.all_horizontal(pl.col(parts).is_not_null())
     sums = [
-        rows.filter(pl.col("compute_us").is_not_null(), pl.col("name") != "checkpoint")
+        rows.filter(pl.col("compute_us").is_not_null(), ~is_pause())
         .group_by("job")
         .agg(pl.col(parts).filter(traced).sum(), pl.col("duration_us").sum(), any_compute_us=pl.col("compute_us").sum())
         for rows in read_in_steps(history, "timings", span, ["job", "name", "duration_us", *parts], where)

@@ -9,9 +9,10 @@ from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.fabric.spellings import is_rdma_nic
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.records import REAL, TEXT
+from tailwatch_pipelines.records import REAL, TEXT, TIMINGS
 from tailwatch_pipelines.reports.bottleneck.results import Traffic
 from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps, whole_ports
+from tailwatch_pipelines.signals.pauses import CHECKPOINTS, is_pause, planned_pauses
 
 # What a NIC sent is read at the NIC or, failing that, as what its switch port received.
 _TAPS = {"job": TEXT, "host": TEXT, "nic": TEXT, "device": TEXT, "port": TEXT, "counter": TEXT, "speed_gbps": REAL}
@@ -110,17 +111,15 @@ def _rates(history: JoinedHistory, span: Span, taps: pl.DataFrame) -> tuple[pl.D
 def _activity(history: JoinedHistory, span: Span) -> tuple[dict[str, Span], pl.DataFrame]:
     """When each job ran, since its NICs served others before and after; and its checkpoints."""
     end = pl.col("time") + pl.duration(microseconds=pl.col("duration_us").cast(pl.Int64))
-    checkpoints = (
-        history.read("timings", span, columns=["job", "time", "duration_us"], where={"name": ["checkpoint"]})
-        .group_by("job", pl.col("time").dt.truncate("1s").alias("second"))
-        .agg(start=pl.col("time").min(), end=end.max())
-    )
+    columns = ["job", "name", "time", "duration_us"]
+    saves = (rows.filter(is_pause(names=CHECKPOINTS)) for rows in read_in_steps(history, "timings", span, columns))
+    checkpoints = planned_pauses(pl.concat([TIMINGS.empty().select(columns), *saves]))
     extents = [
         rows.group_by("job").agg(start=pl.col("time").min(), end=end.max())
         for rows in read_in_steps(history, "collectives", span, ["job", "time", "duration_us"])
     ]
     if not extents:
         return {}, checkpoints
-    extents.append(checkpoints.drop("second").join(pl.concat(extents), on="job", how="semi"))
+    extents.append(checkpoints.join(pl.concat(extents), on="job", how="semi"))
     whole = pl.concat(extents).group_by("job").agg(pl.col("start").min(), pl.col("end").max())
     return {job: Span(start, last) for job, start, last in whole.iter_rows()}, checkpoints

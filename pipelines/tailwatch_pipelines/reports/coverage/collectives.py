@@ -8,7 +8,7 @@ from tailwatch_pipelines.records import UNKNOWN_JOB
 from tailwatch_pipelines.reports.coverage.grouping import gaps_of
 from tailwatch_pipelines.reports.results import Completeness, Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.wording import counted
+from tailwatch_pipelines.wording import counted
 
 CLOCK_FIX = "Run chrony or PTP on it, and check that it sends UTC or its offset."
 # No rank of these can finish before all have joined, so they end together.

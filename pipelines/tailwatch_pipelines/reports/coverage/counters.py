@@ -10,7 +10,7 @@ from tailwatch_pipelines.records import PORT_KEY, PORT_METRICS
 from tailwatch_pipelines.reports.coverage.grouping import gaps_of
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.wording import listed
+from tailwatch_pipelines.wording import listed
 
 
 class Need(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.wording import natural
+from tailwatch_pipelines.wording import natural
 
 
 def gaps_of(kind: str, problems: Mapping[str, str], fix: str, thresholds: ReportThresholds) -> list[Gap]:

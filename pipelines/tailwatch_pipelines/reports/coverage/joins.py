@@ -10,7 +10,7 @@ from tailwatch_pipelines.fabric.spellings import PLACEHOLDER_HOSTS, without_tcp_
 from tailwatch_pipelines.reports.coverage.grouping import gaps_of
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.wording import closest, counted, listed
+from tailwatch_pipelines.wording import closest, counted, listed
 
 
 def unmapped_gpus(gpus: Collection[tuple[str, int]], fabric: Fabric) -> dict[str, list[int]]:

@@ -8,7 +8,7 @@ from tailwatch_pipelines.reports.coverage.collectives import CLOCK_FIX
 from tailwatch_pipelines.reports.coverage.grouping import gaps_of
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.wording import duration_text
+from tailwatch_pipelines.wording import duration_text, moment
 
 # The others end with their job.
 CONTINUOUS = ("ports", "gpus")
@@ -42,7 +42,7 @@ def source_gaps(
     )
     quiet, behind = (pl.col("quiet") > patience).fill_null(False), pl.col("behind") > patience
     silent = {
-        row["device"]: f"has sent no {row['record']} data since {row['last_time']:%Y-%m-%d %H:%M:%S} UTC"
+        row["device"]: f"has sent no {row['record']} data since {moment(row['last_time'])}"
         for row in rows.filter("continuous", quiet | (behind & ~pl.col("live"))).iter_rows(named=True)
     }
     stale = {

@@ -23,6 +23,7 @@ from tailwatch_pipelines.regressions.results import Difference, Verdict
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 from tailwatch_pipelines.regressions.windows import MINUTE, WINDOWS, Selection, warming_up
 from tailwatch_pipelines.regressions.wording import conclude
+from tailwatch_pipelines.signals.pauses import is_pause
 
 SIDES = ("before", "after")
 # Past this many rows in memory, slots are made twice as long.
@@ -141,7 +142,7 @@ class Evidence:
                 if rows.height <= MAX_ROWS or rows["time"].n_unique() < 64:
                     break
                 slot_seconds *= 2
-        return rows.filter(~pl.col("op").is_in(self.thresholds.ignored_timings))
+        return rows.filter(~is_pause("op", self.thresholds.ignored_timings))
 
     def _piece(self, span: Span, windows: pl.DataFrame, selection: Selection) -> pl.DataFrame:
         slots = self.store.summaries.read(summaries.SAMPLES, samples.SAMPLES, span)

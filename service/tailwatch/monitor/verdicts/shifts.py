@@ -14,6 +14,7 @@ from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
 from tailwatch_pipelines.regressions import shifts
 from tailwatch_pipelines.regressions.changepoints import MIN_ROWS
 from tailwatch_pipelines.regressions.windows import MINUTE
+from tailwatch_pipelines.signals.pauses import is_pause
 
 HOUR = summaries.HOUR
 # History is searched in fixed tiles with some context, so what is found does not depend on how the data was batched.
@@ -64,7 +65,7 @@ def _tiles(
 def _steps(tick: Tick, name: str, span: Span) -> pl.DataFrame:
     thresholds = tick.settings.regressions
     levels = tick.store.summaries.read(name, shifts.LEVELS, span)
-    levels = levels.filter(~pl.col("op").is_in(thresholds.ignored_timings))
+    levels = levels.filter(~is_pause("op", thresholds.ignored_timings))
     if levels.is_empty():
         return pl.DataFrame(schema=shifts.STEPS)
     return tick.executor.by_key(partial(shifts.lasting_steps, thresholds=thresholds), levels, "job")

@@ -1,0 +1,71 @@
+"""Names, lists, sizes and times, as every message writes them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from datetime import datetime
+
+SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+# Each unit, its length in seconds, and the shortest duration that is given in it.
+DURATION_UNITS = (("days", 86400, 2 * 86400), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1), ("ms", 1e-3, 1e-3))
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts mlx5_2 before mlx5_10."""
+    return [(len(part), part) if index % 2 else (0, part) for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def listed(names: Iterable[str], most: int = 3, *, ranked: bool = False) -> str:
+    """Such as "a, b, c and 5 more", and never "and 1 more". Names are sorted, unless they come `ranked`."""
+    ordered = list(dict.fromkeys(names)) if ranked else sorted(set(names), key=natural)
+    if len(ordered) > most + 1:
+        return f"{', '.join(ordered[:most])} and {len(ordered) - most:,} more"
+    return " and ".join(filter(None, [", ".join(ordered[:-1]), *ordered[-1:]]))
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+
+
+def closest(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), 1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def port_name(port: tuple[str, str]) -> str:
+    return f"{port[0]} {port[1]}"
+
+
+def figure(value: float | None, digits: int = 3) -> str:
+    """So many digits, or the whole number. What was not measured is a dash, never zero."""
+    if value is None:
+        return "-"
+    text = f"{value:.{digits}g}"
+    return f"{value:,.0f}" if abs(float(text)) >= 1000 else text
+
+
+def size_text(size_bytes: int | None, *, exact: bool = False) -> str:
+    """In the largest unit that fits or, if `exact`, that divides it, so that two sizes never share a name."""
+    if size_bytes is None:
+        return ""
+    fitting = (power for power in range(1, len(SIZE_UNITS)) if size_bytes >= 1024**power)
+    power = max((power for power in fitting if not exact or size_bytes % 1024**power == 0), default=0)
+    return f"{size_bytes // 1024**power if exact else f'{size_bytes / 1024**power:.4g}'} {SIZE_UNITS[power]}"
+
+
+def gbps(bytes_a_second: float | None) -> str:
+    return "an unknown rate" if bytes_a_second is None else f"{bytes_a_second * 8 / 1e9:,.1f} Gb/s"
+
+
+def duration_text(seconds: float, digits: int = 3) -> str:
+    """From microseconds to days."""
+    unit, length = next(((u, n) for u, n, least in DURATION_UNITS if abs(seconds) >= least), ("µs", 1e-6))
+    return f"{figure(seconds / length, digits)} {unit if seconds else 's'}"
+
+
+def moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def period_text(start: datetime | None, end: datetime | None) -> str:
+    return f"{start:%Y-%m-%d %H:%M:%S} to {moment(end)}" if start and end else "no samples"
