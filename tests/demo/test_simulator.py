@@ -16,9 +16,9 @@ from tailwatch.demo.simulator import (
     churning_jobs,
     steady_jobs,
 )
-from tailwatch_pipelines.collectives import whole_collectives
 from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.records import RECORDS, concat_records
+from tailwatch_pipelines.signals.collectives import whole_collectives
 
 SMALL = Fabric()
 ONSET = 120

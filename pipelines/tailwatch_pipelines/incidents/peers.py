@@ -5,7 +5,6 @@ from datetime import timedelta
 
 import polars as pl
 
-from tailwatch_pipelines.collectives import bus_bandwidth_gbs
 from tailwatch_pipelines.fabric.model import Worker
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import ranks
@@ -18,6 +17,7 @@ from tailwatch_pipelines.incidents.results import Culprit, Evidence
 from tailwatch_pipelines.incidents.scene import Scene
 from tailwatch_pipelines.incidents.stragglers import MOST_CULPRITS, straggler_finding
 from tailwatch_pipelines.incidents.wording import duration, listed
+from tailwatch_pipelines.signals.collectives import bus_bandwidth_gbs
 
 LEAST_CALLS, LEAST_PEERS = 4, 3
 NO_PAST = "the job was like this from its start, so it is compared with its own other ranks and not with its past"

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from tailwatch_pipelines.collectives import whole_collectives
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.histograms import SHORTEST_US
 from tailwatch_pipelines.records import INTEGER, RECORDS, Records
@@ -16,6 +15,7 @@ from tailwatch_pipelines.regressions.results import Difference, Verdict
 from tailwatch_pipelines.regressions.samples import COLLECTIVE_COLUMNS, algorithm, timings_as_ranks
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 from tailwatch_pipelines.regressions.wording import conclude
+from tailwatch_pipelines.signals.collectives import whole_collectives
 from tailwatch_pipelines.signals.pauses import is_pause
 
 # Durations from files are exact, not binned.
@@ -59,10 +59,7 @@ def _complete(records: Records) -> Records:
 def _observations(side: Records, thresholds: RegressionThresholds) -> pl.DataFrame:
     collectives = side["collectives"].filter(pl.col("run").is_null()).select(COLLECTIVE_COLUMNS)
     timings = side["timings"].filter(~is_pause(names=thresholds.ignored_timings))
-    ranks = pl.concat([collectives, timings_as_ranks(timings).with_columns(rank=timings["rank"])])
-    # A job that was started again counts from the same numbers, and those are other collectives.
-    repeat = pl.col("time").rank("dense").over("job", "comm", "op", "seq", "rank", "host")
-    whole = whole_collectives(ranks.with_columns(run=repeat))
+    whole = whole_collectives(pl.concat([collectives, timings_as_ranks(timings)]))
     # A log without times has its rows stamped alike, and then their numbers give the order.
     moments = whole.with_columns(pl.col("seq").fill_null(0)).sort("time", "seq")
     return moments.with_columns(

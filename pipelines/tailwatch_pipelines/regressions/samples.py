@@ -8,10 +8,10 @@ import math
 
 import polars as pl
 
-from tailwatch_pipelines.collectives import whole_collectives
 from tailwatch_pipelines.histograms import BIN_RATIO, bin_of
 from tailwatch_pipelines.records import FLAG, INTEGER, TEXT, TIME
 from tailwatch_pipelines.regressions.matching import size_bucket
+from tailwatch_pipelines.signals.collectives import whole_collectives
 
 SLOT_SECONDS = 10
 BIN_WIDTH = math.log(BIN_RATIO)

@@ -5,10 +5,10 @@ from itertools import groupby
 
 import polars as pl
 
-from tailwatch_pipelines.collectives import bus_bandwidth_gbs
 from tailwatch_pipelines.records import INTEGER, REAL, TEXT
 from tailwatch_pipelines.regressions.judge import Finding
 from tailwatch_pipelines.regressions.results import Band, Difference, Group, Outcome, Percentile, Verdict
+from tailwatch_pipelines.signals.collectives import bus_bandwidth_gbs
 from tailwatch_pipelines.wording import counted, size_text
 
 # Where benchmarks and production disagree, the first of these wins.

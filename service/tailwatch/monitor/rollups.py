@@ -8,11 +8,16 @@ import polars as pl
 from tailwatch.monitor.pieces import HOUR, MINUTE, ROWS_AT_ONCE, pieces
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
-from tailwatch_pipelines.collectives import RANK_COLUMNS, collective_histograms, timing_histograms, whole_collectives
 from tailwatch_pipelines.fabric import port_rollups
 from tailwatch_pipelines.fabric.rates import devices_lacking_a_past
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import INTEGER, REAL, TEXT, TIME
+from tailwatch_pipelines.signals.collectives import (
+    RANK_COLUMNS,
+    collective_histograms,
+    timing_histograms,
+    whole_collectives,
+)
 
 COLLECTIVE_HISTOGRAMS = "collective_histograms"
 TIMING_HISTOGRAMS = "timing_histograms"

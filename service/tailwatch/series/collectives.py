@@ -11,9 +11,9 @@ from tailwatch.series.grid import MAX_SERIES, MINUTE, Answer, Grid, with_gaps
 from tailwatch.series.labels import labelled
 from tailwatch.series.relations import Relation, where
 from tailwatch.service import Service
-from tailwatch_pipelines.collectives import RANK_COLUMNS, SHAPE, bus_bandwidth_gbs, whole_collectives
 from tailwatch_pipelines.histograms import bin_of, percentiles
 from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.signals.collectives import RANK_COLUMNS, SHAPE, bus_bandwidth_gbs, whole_collectives
 
 By = Literal["job", "op", "size", "shape", "all"]
 KEYS: Mapping[By, tuple[str, ...]] = {

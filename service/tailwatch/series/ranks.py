@@ -11,12 +11,12 @@ from tailwatch.series.relations import where
 from tailwatch.service import Service
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import TIME
+from tailwatch_pipelines.signals.collectives import RANK_COLUMNS, rank_waits
 
 MAX_RANKS = 48
 MAX_BUCKETS = 120
 # Longer than most steps, so that a window holds whole collectives.
 SHORTEST_WINDOW = timedelta(seconds=4)
-COLLECTIVE = ("job", "comm", "op", "seq")
 RANK = ("job", "host", "gpu", "rank")
 
 
@@ -25,21 +25,12 @@ def lateness(service: Service, grid: Grid, selection: Selection) -> Answer:
     history = service.history()
 
     def by_rank(span: Span, grid: Grid) -> pl.DataFrame:
-        columns = ["time", *COLLECTIVE, "host", "gpu", "rank", "duration_us"]
+        columns = [*RANK_COLUMNS, "host", "gpu", "rank"]
         rows = history.read("collectives", span, columns=columns, where=where(vars(selection)))
-        joined = rows.filter(pl.col("seq").is_not_null(), pl.col("op") != "SendRecv").filter(
-            pl.len().over(COLLECTIVE) > 1
-        )
         # A rank's number differs between communicators, so its GPU names it where that is known.
         placed = pl.col("host").is_not_null() & pl.col("gpu").is_not_null()
-        return (
-            joined.with_columns(
-                late_us=pl.col("duration_us").max().over(COLLECTIVE) - pl.col("duration_us"),
-                rank=pl.when(~placed).then("rank"),
-            )
-            .group_by(grid.bucket(), *RANK)
-            .agg(pl.col("late_us").mean())
-        )
+        joined = rank_waits(rows).drop_nulls("late_us").with_columns(rank=pl.when(~placed).then("rank"))
+        return joined.group_by(grid.bucket(), *RANK).agg(pl.col("late_us").mean())
 
     grid = grid.at_least(max(grid.span.seconds / (MAX_BUCKETS - 2), SHORTEST_BUCKET_SECONDS))
     cells, grid, source = sampling.reduced(service, "collectives", grid, SHORTEST_WINDOW, by_rank)

@@ -6,13 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from tailwatch_pipelines.collectives import RANK_COLUMNS, bus_bandwidth_gbs, whole_collectives
 from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import COLLECTIVES, TIMINGS
 from tailwatch_pipelines.reports.accept.criteria import CollectiveLimits, Durations, ScalingLimits, Shapes, TimingLimits
 from tailwatch_pipelines.reports.accept.results import Outcome, Section, judged, unmeasured
 from tailwatch_pipelines.reports.windows import read_in_steps
+from tailwatch_pipelines.signals.collectives import RANK_COLUMNS, bus_bandwidth_gbs, whole_collectives
 from tailwatch_pipelines.wording import counted, size_text
 
 # Benchmarks round a size to fit the rank count, so sizes within a quarter of an octave are one.

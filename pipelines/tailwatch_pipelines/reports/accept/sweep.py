@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 from scipy.cluster.hierarchy import fcluster, linkage
 
-from tailwatch_pipelines.collectives import bus_bandwidth_gbs
 from tailwatch_pipelines.reports.accept.criteria import SweepLimits
 from tailwatch_pipelines.reports.accept.results import Outcome, Pair, SlowNode, Sweep, judged
+from tailwatch_pipelines.signals.collectives import bus_bandwidth_gbs
 from tailwatch_pipelines.wording import counted, listed, natural
 
 FEWEST_PAIRS = 3

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tailwatch_pipelines.collectives import whole_collectives
 from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import Span, Where
 from tailwatch_pipelines.records import GPU_RATIOS
 from tailwatch_pipelines.reports.windows import read_in_steps
+from tailwatch_pipelines.signals.collectives import whole_collectives
 from tailwatch_pipelines.signals.pauses import is_pause
 
 COLUMNS = ("time", "job", "op", "duration_us", "bytes", "comm", "seq", "rank", "nranks", "host", "gpu", "pid", "run")
