@@ -22,8 +22,8 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import MetricsData
 
 from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.formats.base import Context
-from tailwatch_pipelines.formats.counter_options import CounterOptions
 from tailwatch_pipelines.formats.counters.write_request import REQUESTS
+from tailwatch_pipelines.formats.options import CounterOptions
 from tailwatch_pipelines.records import PORT_METRICS
 
 # A counter's name in the records and in OpenConfig, and its mean increase in a step.

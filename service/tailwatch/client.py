@@ -1,7 +1,6 @@
 """Commands reach a running service through this, since only one process can open the store."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, Self
 import httpx
 from rich.console import Console
 from rich.progress import FileSizeColumn, Progress, SpinnerColumn
+from tenacity import Retrying, retry_if_result, stop_after_attempt, wait_fixed
 
 from tailwatch_pipelines.errors import InputError
 
@@ -60,12 +60,14 @@ class Client:
         self, method: str, path: str, params: dict[str, Any], *, accept: tuple[int, ...] = (), **content: Any
     ) -> httpx.Response:
         """`accept` lists error statuses that the caller handles itself."""
+        retrying = Retrying(
+            retry=retry_if_result(lambda response: response.status_code == httpx.codes.SERVICE_UNAVAILABLE),
+            stop=stop_after_attempt(RETRIES),
+            wait=wait_fixed(RETRY_SECONDS),
+            retry_error_callback=lambda last: last.outcome and last.outcome.result(),
+        )
         with self._explaining():
-            for _ in range(RETRIES):
-                response = self._http.request(method, path, params=_given(params), **content)
-                if response.status_code != httpx.codes.SERVICE_UNAVAILABLE:
-                    break
-                time.sleep(RETRY_SECONDS)
+            response = retrying(self._http.request, method, path, params=_given(params), **content)
         if response.status_code not in accept:
             self._check(response)
         return response

@@ -29,8 +29,7 @@ from tailwatch_dashboards.options import GrafanaOptions
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.identity import IdentityOptions
 from tailwatch_pipelines.formats.base import Context
-from tailwatch_pipelines.formats.counter_options import CounterOptions
-from tailwatch_pipelines.formats.options import ReadOptions
+from tailwatch_pipelines.formats.options import CounterOptions, ReadOptions
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 from tailwatch_pipelines.reports.thresholds import ReportThresholds

@@ -3,6 +3,7 @@
 import asyncio
 
 import structlog
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from tailwatch.config import Settings
 from tailwatch.service import Service
@@ -36,19 +37,18 @@ def provision_configured(settings: Settings, *, dry_run: bool = False) -> Report
 
 async def provision_at_start(service: Service) -> None:
     """Waits for Grafana to be up. A Grafana that refuses is logged and left alone: Tailwatch works without it."""
-    pause = FIRST_RETRY_SECONDS
-    while True:
-        try:
-            report = await asyncio.to_thread(provision_configured, service.settings)
-        except UnreachableError as error:
-            log.info("waiting for Grafana", reason=str(error), retry_seconds=pause)
-        except ProvisionError as error:
-            log.error("Grafana was not provisioned", reason=str(error))
-            return
-        else:
-            break
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(UnreachableError),
+        wait=wait_exponential(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS),
+        before_sleep=lambda last: log.info(
+            "waiting for Grafana", reason=str(last.outcome and last.outcome.exception())
+        ),
+    )
+    try:
+        report: Report = await retrying(asyncio.to_thread, provision_configured, service.settings)
+    except ProvisionError as error:
+        log.error("Grafana was not provisioned", reason=str(error))
+        return
     for step in report.steps:
         log.info("provisioned Grafana", **step.model_dump(exclude_none=True))
     for warning in report.warnings:

@@ -18,6 +18,8 @@ SPELLINGS_OF_TEN = [
     "14/03/2026 10:00:00", "3/14/2026 10:00 AM", "3/14/26, 10:00", "14 Mar 2026 10:00", "Sat Mar 14 10:00:00 2026",
     "Sat, 14 Mar 2026 10:00:00 GMT", "March 14, 2026 11:00 +01:00", "1773482400", "1773482400000", "1773482400000000",
     "1773482400000000000", "1773482400.0", "1.7734824e9", "1,773,482,400", " 1773482400 ",
+    "2026-03-14 11:00:00 UTC+1", "14 Mar 2026 09:00 GMT-01:00", "14.03.2026 10.00.00", "2026-03-14_10:00:00",
+    "2026-03-14 10:00:00,000", "14.03.26 10:00", "2026.3.14 10:00 a.m.",
 ]  # fmt: skip
 NOT_TIMES = [
     "",
@@ -28,6 +30,9 @@ NOT_TIMES = [
     "-5",
     "9999-01-01",
     "1" * 30,
+    "1 2 3",
+    "2026-14-03 10:00",
+    "3/14/2026 13:00 PM",
     "14 Mar 2026 10:00 CST",
 ]
 
@@ -39,7 +44,9 @@ def test_spellings(text):
 
 
 def test_one_column_may_mix_spellings_units_and_rubbish():
-    assert parse_times(pl.Series(SPELLINGS_OF_TEN + NOT_TIMES)).to_list() == [TEN] * len(SPELLINGS_OF_TEN) + [None] * 9
+    assert parse_times(pl.Series(SPELLINGS_OF_TEN + NOT_TIMES)).to_list() == [TEN] * len(SPELLINGS_OF_TEN) + [
+        None
+    ] * len(NOT_TIMES)
 
 
 @pytest.mark.parametrize("text", NOT_TIMES)

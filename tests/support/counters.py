@@ -6,8 +6,8 @@ import cramjam
 
 from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.formats.base import Context
-from tailwatch_pipelines.formats.counter_options import CounterOptions
 from tailwatch_pipelines.formats.counters.write_request import REQUESTS
+from tailwatch_pipelines.formats.options import CounterOptions
 
 NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
 

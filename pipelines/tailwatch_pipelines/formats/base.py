@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.counter_options import CounterOptions
-from tailwatch_pipelines.formats.options import ReadOptions
+from tailwatch_pipelines.formats.options import CounterOptions, ReadOptions
 from tailwatch_pipelines.records import Records, concat_records
 
 # Past this many, bad rows are only counted, and the store keeps their whole input instead.

@@ -1,12 +1,14 @@
-"""What a file may leave unsaid."""
+"""The `[read]` and `[counters]` settings: what input may leave unsaid."""
 
 import codecs
+import re
 from typing import Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from tailwatch_pipelines.options import Options
+from tailwatch_pipelines.records import GPU_METRICS, PORT_METRICS
 
 DateOrder = Literal["auto", "day-first", "month-first"]
 DecimalMark = Literal["auto", "point", "comma"]
@@ -53,3 +55,60 @@ class ReadOptions(Options):
         except LookupError:
             raise ValueError("not a text encoding; use a name such as cp1251 or shift_jis") from None
         return codecs.lookup(name).name
+
+
+class MetricName(Options):
+    """What one of a source's names means."""
+
+    metric: str
+    """The port or GPU metric that it feeds, such as `tx_bytes`, or `skip` to leave the name out."""
+    scale: float = Field(default=1.0, gt=0, allow_inf_nan=False)
+    """Multiplies each value into the metric's unit: 4 for InfiniBand words, 0.01 for a percentage."""
+    part: str | None = None
+    """Keeps it in a series of its own under this `queue`, where another name of the device feeds the same metric."""
+
+    @field_validator("metric")
+    @classmethod
+    def _known(cls, metric: str) -> str:
+        if metric not in (*PORT_METRICS, *GPU_METRICS, "skip"):
+            raise ValueError(f"use one of {', '.join((*PORT_METRICS, *GPU_METRICS))} or skip")
+        return metric
+
+
+class CounterOptions(Options):
+    names: dict[str, MetricName] = {}
+    """More source names, tried before the built-in ones: `"acme_pfc<n>_in" = { metric = "pause_rx_frames" }`.
+    `*` stands for any text and `<n>` for the priority. Letter case, and `-` against `_`, do not matter."""
+    device_labels: tuple[str, ...] = ()
+    """Labels or tags that name the device, tried before the usual ones."""
+    port_labels: tuple[str, ...] = ()
+    """Labels or tags that name the port, tried before the usual ones."""
+    queue_labels: tuple[str, ...] = ()
+    """Labels or tags that name the queue or priority, tried before the usual ones."""
+    job_labels: tuple[str, ...] = ()
+    """Labels of GPU series that name the job, tried before `hpc_job`, `job_id` and `pod`."""
+    pod_suffix: str = r"-(master|worker|launcher)-\d+$"
+    """A regular expression cut from a pod's name to give its job. The default fits Kubeflow's training pods."""
+    placement_hold_s: float = Field(default=60.0, gt=0, le=86_400)
+    """How long a job label on a GPU series vouches for the placement. Two of dcgm-exporter's 30 s collections."""
+    ufm_data_unit: Literal["words", "bytes"] = "words"
+    """The unit of UFM's `PortXmitDataExtended` and `PortRcvDataExtended`. InfiniBand defines 4-byte words, but some
+    releases convert them. In UFM's CSV and JSON, packet counts that contradict this setting give a warning."""
+    cell_bytes: int | None = Field(default=None, gt=0, le=65_536)
+    """The size of a switch buffer cell. It depends on the chip, so depths in cells are skipped until it is set."""
+    lanz_segment_bytes: int | None = Field(default=None, gt=0, le=65_536)
+    """The `segmentSize` of Arista LANZ. It depends on the chip, so LANZ depths are skipped until it is set."""
+    pause_quanta_gbps: float | None = Field(default=None, ge=1, allow_inf_nan=False)
+    """The speed of ports that report pause time in quanta of 512 bit times, which are skipped until it is set."""
+    cached_series: int = Field(default=2_000_000, ge=1)
+    """How many label sets a format remembers having resolved, at up to 200 bytes each; past it, it starts afresh.
+    A port has one for each queue, whatever its number of counters, so the default holds 100,000 ports with 20."""
+
+    @field_validator("pod_suffix")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from error
+        return pattern

@@ -11,7 +11,6 @@ from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Forma
 from tailwatch_pipelines.formats.compression import check_size, unpacked_blocks
 from tailwatch_pipelines.formats.native import columnar
 from tailwatch_pipelines.formats.text import check_line_length, narrowed, plain_text
-from tailwatch_pipelines.formats.unknown import why_unknown
 
 # Large enough that a piece's fixed costs vanish, and small enough that its frames take about 100 MB.
 PIECE_BYTES = 16 * 2**20
@@ -51,7 +50,7 @@ def cut(
     if found is None:
         check_line_length(start, source, limits)
         if start.strip():
-            raise why_unknown(plain_text(start[:HEAD_BYTES]), source)
+            raise registry.why_unknown(plain_text(start[:HEAD_BYTES]), source)
         yield Piece(source, start)
         return
     blocks = itertools.chain([start], blocks)

@@ -1,6 +1,7 @@
 """Every format, and the one way from bytes to records."""
 
 import io
+import re
 from contextlib import suppress
 
 import polars as pl
@@ -11,12 +12,20 @@ from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Forma
 from tailwatch_pipelines.formats.compression import BLOCK_BYTES, check_size, decompress, unpacked_blocks
 from tailwatch_pipelines.formats.jobs.nccl_tests_json import without_environment
 from tailwatch_pipelines.formats.native import delimited
+from tailwatch_pipelines.formats.native.columns import lacking_columns
+from tailwatch_pipelines.formats.native.delimited import find_header
+from tailwatch_pipelines.formats.native.json_rows import first_keys
 from tailwatch_pipelines.formats.text import check_line_length, check_nesting, is_json, plain_text
-from tailwatch_pipelines.formats.unknown import why_unknown
 
 FORMATS: tuple[Format, ...] = (*native.FORMATS, *jobs.FORMATS, *cabling.FORMATS, *counters.FORMATS)
 # A job's log may run long before its first step or benchmark row.
 SEARCH_BYTES = 4 * 2**20
+
+_SIGNATURES = (
+    (b"PK\x03\x04", "is a zip archive or a spreadsheet; unpack it, or save the sheet as CSV"),
+    (b"BZh", "is compressed with bzip2; use gzip or zstd, or unpack it"),
+    (b"%PDF", "is a PDF document"),
+)
 
 
 def named(name: str) -> Format:
@@ -89,3 +98,23 @@ def _run(format: Format, data: bytes, context: Context) -> Decoded:
     except (pl.exceptions.ComputeError, pl.exceptions.InvalidOperationError, pl.exceptions.PanicException) as error:
         cause = str(error).partition("\n")[0][:200]
         raise InputError(f"{context.source}: not readable as {format.name}: {cause}") from error
+
+
+def why_unknown(head: bytes, source: str) -> InputError:
+    """A table that is nearly a record is a mistake to fix. Anything else is simply not telemetry."""
+    for signature, reason in _SIGNATURES:
+        if head.startswith(signature):
+            return NoTelemetryError(f"{source}: {reason}")
+    if head[257:262] == b"ustar":
+        return NoTelemetryError(f"{source}: is a tar archive; unpack it and give its folder")
+    if b"\0" in head:
+        return NoTelemetryError(f"{source}: is binary, and neither Parquet nor Arrow")
+    if is_json(head):
+        if lacking := lacking_columns(first_keys(head)):
+            return NoTelemetryError(f"{source}: {lacking}")
+    elif re.match(rb"\d{4}/\d\d/\d\d [\d:.]+, ", head):
+        return InputError(f"{source}: looks like nvidia-smi's CSV without its header; leave out `noheader`")
+    elif header := find_header(head, lambda names: lacking_columns(names) is not None):
+        return InputError(f"{source}, line {header.line}: {lacking_columns(header.names)}")
+    what = "JSON" if is_json(head) else "text"
+    return NoTelemetryError(f"{source}: is {what} in no known format; `tailwatch inspect --formats` lists the formats")

@@ -2,22 +2,19 @@
 
 import codecs
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import charset_normalizer
 import numpy as np
 from numpy.typing import NDArray
 
 from tailwatch_pipelines.errors import LimitError
 from tailwatch_pipelines.formats.base import Limits
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _TERMINAL_CODE = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 # JSON that was pasted somewhere may begin with a comment or a Markdown fence.
 _JSON_START = re.compile(rb"(?:\s*+(?:```|//)[^\n]*+\n){0,3}\s*+[\[{]")
@@ -28,15 +25,13 @@ _ALL_BUT_SKELETON = bytes(set(range(256)) - set(b'[{]}"\n'))
 _STEP_BYTES = 2**20
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, from a BOM or from the zero bytes that ASCII characters have in them."""
-    if encoding := next((encoding for bom, encoding in _BOMS if head.startswith(bom)), None):
-        return encoding
-    even, odd = head[:64:2], head[1:64:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if len(high) > 3 and high.count(0) > 0.8 * len(high) and 0 not in low:
-            return encoding
-    return None
+def wide_encoding(data: bytes) -> str | None:
+    """The UTF-16 or UTF-32 that text is in. Telemetry is mostly ASCII, which is full of zero bytes in both."""
+    head = data[: min(len(data), 1_024) // 4 * 4]
+    if 4 * head.count(0) <= len(head):
+        return None
+    match = charset_normalizer.from_bytes(head, cp_isolation=_WIDE_ENCODINGS, threshold=math.inf).best()
+    return match.encoding if match and "\0" not in str(match) else None
 
 
 def narrowed(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -61,19 +56,14 @@ def plain_text(data: bytes, encoding: str = "cp1252") -> bytes:
 
 
 def _as_utf8(data: bytes, encoding: str) -> bytes:
-    if _is_utf8(data):
-        return data
-    lines = data.splitlines(keepends=True)
-    return b"".join(line if _is_utf8(line) else line.decode(encoding, "replace").encode() for line in lines)
-
-
-def _is_utf8(data: bytes) -> bool:
+    """Not left to charset-normalizer, which takes sound UTF-8 with a minus sign or a progress bar for Windows-1252."""
     try:
-        for _ in codecs.iterdecode((data[at : at + _STEP_BYTES] for at in range(0, len(data), _STEP_BYTES)), "utf-8"):
-            pass
+        data.decode()
     except UnicodeDecodeError:
-        return False
-    return True
+        if len(lines := data.splitlines(keepends=True)) > 1:
+            return b"".join(_as_utf8(line, encoding) for line in lines)
+        return data.decode(encoding, "replace").encode()
+    return data
 
 
 def is_json(head: bytes) -> bool:

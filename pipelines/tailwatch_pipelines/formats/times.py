@@ -1,4 +1,4 @@
-"""Times as people and programs write them. `parse_time` is the rule, and `parse_times` its columnar twin."""
+"""Times as people and programs write them. `parse_times` reads a column as `parse_time` reads one value."""
 
 import re
 import unicodedata
@@ -27,11 +27,11 @@ _DEFAULTS = ReadOptions()
 _NUMBER = re.compile(r"\+?\d{1,20}(?:[.,]\d{0,30})?(?:[eE]\+?\d{1,2})?")
 _GROUPED_NUMBER = re.compile(r"\d{1,3}([,.' ])\d{3}(?:\1\d{3}){2,}(?:[.,]\d+)?")
 _ZONE = re.compile(r"(?:\s*(?:Z|UTC|GMT)|\s*(?:UTC|GMT)?\s*([+-])(\d\d?)(?::?(\d\d))?(?: [A-Z]{3,5})?)$", re.I)
-_CLOCK = r"(?:(?:T|,? +|_)(\d\d?)[:.](\d\d)(?:[:.](\d\d)(?:[.,](\d+))?)? *(?:([AP])\.?M\.?)?)?"
-_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)" + _CLOCK, re.I)
-_YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)" + _CLOCK, re.I)
-_COMPACT = re.compile(r"(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)(\d\d)?(?:[.,](\d+))?()", re.I)
+_YEAR_FIRST = re.compile(r"\d{4}(?:[-/.]\d\d?[-/.]\d\d?(?!\d)|\d{4}T\d{4})", re.I)
+_YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.I)
+# 10.30.00 after a date, as Danish and Finnish programs write a clock time.
+_DOTTED_CLOCK = re.compile(r"(?<=\d[ T])\d\d?\.\d\d(?:\.\d\d)?")
 _ISO_SHAPE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-5][0-9]"
 
 
@@ -144,9 +144,9 @@ def _parse(text: str, zone: str, order: DateOrder) -> datetime:
 
 
 def _digit_date(text: str) -> datetime | None:
-    if match := re.fullmatch(r"(20\d\d)(\d\d)(\d\d)(?:(\d\d)(\d\d)(\d\d)?)?", text):
+    if re.fullmatch(r"20\d{6}(?:\d{4}|\d{6})?", text):
         with suppress(ValueError):
-            return _assemble(int(match[1]), int(match[2]), int(match[3]), (*match.groups()[3:], None, None), None)
+            return datetime.fromisoformat(f"{text[:8]}T{text[8:] or '00'}")
     return None
 
 
@@ -162,18 +162,20 @@ def _epoch(text: str) -> datetime | None:
 
 def _calendar_time(text: str, order: DateOrder, original: str) -> datetime:
     zone: tzinfo | None = None
-    # Only after a clock time: the end of "2026-01-31" looks like an offset too.
+    # dateutil reads UTC+1 as POSIX does, an hour behind. An offset follows a clock time: "2026-01-31" ends in none.
     if (offset := _ZONE.search(text)) and re.search(r":\d\d|T\d{4}", text[: offset.start()]):
         size = timedelta(hours=int(offset[2] or 0), minutes=int(offset[3] or 0))
         zone, text = timezone(-size if offset[1] == "-" else size), text[: offset.start()]
-    if match := _YEAR_FIRST.fullmatch(text) or _COMPACT.fullmatch(text):
-        return _assemble(int(match[1]), int(match[2]), int(match[3]), match.groups()[3:], zone)
-    if match := _YEAR_LAST.fullmatch(text):
-        day, month = _day_and_month(int(match[1]), int(match[3]), match[2], order, original)
-        return _assemble(int(match[4]) + (2000 if len(match[4]) == 2 else 0), month, day, match.groups()[4:], zone)
-    if not _MONTH_NAME.search(text):
+    if re.fullmatch(rf"{_ISO_SHAPE}(?:[.,][0-9]+)?", text):
+        # Logs and messages have one on every line, and dateutil takes 50 microseconds for each.
+        return datetime.fromisoformat(text).replace(tzinfo=zone)
+    if date := _YEAR_LAST.match(text):
+        day, month = _day_and_month(int(date[1]), int(date[3]), date[2], order, original)
+        text = f"{('20' + date[4])[-4:]}-{month}-{day}{text[date.end() :]}"
+    elif not (_YEAR_FIRST.match(text) or _MONTH_NAME.search(text)):
         raise ValueError(text)
-    # Two defaults that disagree show whether the text gives a whole date.
+    text = _DOTTED_CLOCK.sub(lambda clock: clock[0].replace(".", ":"), text.replace("_", " "))
+    # Two defaults that disagree show that the text lacks a part of the date.
     first, second = (
         dateutil_parser.parse(text, default=default.replace(tzinfo=zone), tzinfos=_named_zone)
         for default in (EPOCH, datetime(1972, 3, 3, tzinfo=UTC))
@@ -199,16 +201,6 @@ def _day_and_month(first: int, second: int, mark: str, order: DateOrder, origina
         return second, first
     fix = how_to_set("date_order", "day-first or month-first")
     raise AmbiguousError(original, f"is ambiguous: the day or the month may come first; {fix}")
-
-
-def _assemble(year: int, month: int, day: int, clock: tuple[str | None, ...], zone: tzinfo | None) -> datetime:
-    hour, minute, second = (int(part or 0) for part in clock[:3])
-    fraction, half = clock[3:]
-    if half:
-        if hour > 12:
-            raise ValueError(hour)
-        hour = hour % 12 + (12 if half.upper() == "P" else 0)
-    return datetime(year, month, day, hour, minute, second, int((fraction or "")[:6].ljust(6, "0")), zone)
 
 
 def _localised(naive: datetime, zone: str, original: str) -> datetime:

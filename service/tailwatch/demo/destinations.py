@@ -9,6 +9,7 @@ from pathlib import Path
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
+from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from tailwatch.client import Client
 from tailwatch.demo.feed import MARKER, batches, claim
@@ -57,12 +58,9 @@ async def feed_service(service: Service) -> None:
             is_history = False
 
 
+@retry(retry=retry_if_exception_type(OverloadedError), wait=wait_fixed(RETRY_SECONDS))
 async def _ingest(service: Service, message: bytes) -> None:
-    while True:
-        with suppress(OverloadedError):
-            await service.ingestor.ingest(message, service.ingestor.context(SOURCE))
-            return
-        await asyncio.sleep(RETRY_SECONDS)
+    await service.ingestor.ingest(message, service.ingestor.context(SOURCE))
 
 
 async def feed_url(url: str, folder: Path) -> None:

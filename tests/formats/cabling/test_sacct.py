@@ -4,7 +4,7 @@ import pytest
 
 from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.formats.base import Limits
-from tailwatch_pipelines.formats.cabling.hostlist import expand
+from tailwatch_pipelines.formats.cabling.sacct import expand
 from tests.formats.reading import TEN, all_rows, cells, decode, reasons, sample
 
 JOBS = sample("sacct").decode()

@@ -3,9 +3,8 @@
 import pytest
 from pydantic import ValidationError
 
-from tailwatch_pipelines.formats.counter_options import CounterOptions
-from tailwatch_pipelines.formats.counters.names import table
-from tailwatch_pipelines.formats.counters.units import RANGES, unit_named
+from tailwatch_pipelines.formats.counters.names import RANGES, table, unit_named
+from tailwatch_pipelines.formats.options import CounterOptions
 from tests.support.counters import read, rows
 
 CHIP = {"cell_bytes": 192, "lanz_segment_bytes": 16, "pause_quanta_gbps": 400}

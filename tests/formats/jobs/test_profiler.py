@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.jobs.trace_events import covered_us
+from tailwatch_pipelines.formats.jobs.profiler import covered_us
 from tests.formats.reading import TEN, cells, decode, sample
 
 EPOCH_US = 1773482400 * 10**6

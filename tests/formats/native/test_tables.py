@@ -41,6 +41,16 @@ def test_a_table_reads_like_the_clean_one(way):
     assert cells(decoded, "collectives", "time", "job", "bytes", "duration_us")[0] == (TEN, "café", 1048576, 1500.5)
 
 
+@pytest.mark.parametrize("job", ["обучение", "a\N{MINUS SIGN}b", "█▉▊", "训练"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_unicode_is_never_taken_for_another_encoding(job, encoding):
+    assert cells(decode(CLEAN.replace("café", job).encode(encoding)), "collectives", "job")[0] == job
+
+
+def test_joined_files_may_differ_in_their_encoding():
+    assert cells(decode((HEADER + FIRST).encode() + FIRST.encode("cp1252")), "collectives", "job") == ["café"] * 2
+
+
 def test_another_encoding_can_be_named():
     data = CLEAN.replace("café", "обучение").encode("cp1251")
     assert cells(decode(data, options={"encoding": "cp1251"}), "collectives", "job")[0] == "обучение"

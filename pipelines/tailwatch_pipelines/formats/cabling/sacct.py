@@ -1,6 +1,7 @@
 """Which job ran where, from Slurm's `sacct --parsable2`."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,10 +10,8 @@ import polars as pl
 
 from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
-from tailwatch_pipelines.formats.cabling.hostlist import HOSTLIST, expand
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
-from tailwatch_pipelines.formats.native.delimited import read_table
-from tailwatch_pipelines.formats.native.header import find_header
+from tailwatch_pipelines.formats.native.delimited import find_header, read_table
 from tailwatch_pipelines.formats.options import how_to_set
 from tailwatch_pipelines.records import PLACEMENTS, TEXT
 
@@ -22,6 +21,11 @@ _HEADERLESS_ROW = re.compile(rf"\s*\d+(?:[_+][\d\[\],%-]+)?(?:\.\w+)?\|(?:[^|\n]
 _COMMAND = "sacct --allusers --parsable2 --format=JobID,Start,End,NodeList"
 # Each host of a job is a row of about 100 bytes, however short the list that names it.
 _BYTES_A_PLACEMENT = 100
+
+# Several times the largest cluster built, and small enough to refuse `n[0-999999999]` at once.
+MAX_HOSTS = 200_000
+_ITEM = r"(?:[\w.-]++|\[[\d,-]++\])++"
+HOSTLIST = re.compile(rf"{_ITEM}(?:,{_ITEM})*+", re.ASCII)
 
 
 def _is_header(names: Sequence[str]) -> bool:
@@ -97,3 +101,27 @@ def _may_be_hosts(cell: str) -> bool:
 
 
 FORMAT = Format("sacct", "Slurm's sacct --parsable2", _detect, _decode)
+
+
+def expand(hostlist: str) -> list[str]:
+    """Every host's name, with its zero padding. Raises ValueError."""
+    if not HOSTLIST.fullmatch(hostlist):
+        cause = "is cut short; use sacct --parsable2" if hostlist.endswith("+") else "is not a list of hosts"
+        raise ValueError(f"{hostlist[:60]!r} {cause}")
+    hosts: list[str] = []
+    for item in re.findall(_ITEM, hostlist):
+        parts = [_numbers(part) if at % 2 else [part] for at, part in enumerate(re.split(r"[\[\]]", item))]
+        if len(hosts) + math.prod(map(len, parts)) > MAX_HOSTS:
+            raise ValueError(f"the list has more than {MAX_HOSTS:,} hosts")
+        hosts += map("".join, itertools.product(*parts))
+    return hosts
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for text in ranges.split(","):
+        span = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", text)
+        if not span or not 0 <= int(span[2] or span[1]) - int(span[1]) < MAX_HOSTS - len(numbers):
+            raise ValueError(f"[{text[:60]}] is not a range of up to {MAX_HOSTS:,} hosts")
+        numbers += (str(number).zfill(len(span[1])) for number in range(int(span[1]), int(span[2] or span[1]) + 1))
+    return numbers

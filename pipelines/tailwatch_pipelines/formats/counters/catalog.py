@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from tailwatch_pipelines.errors import LimitError
 from tailwatch_pipelines.formats.base import Context
-from tailwatch_pipelines.formats.counter_options import CounterOptions
 from tailwatch_pipelines.formats.counters.lookup import Flags, Hashes, Integers, Lookup, mixed, numbered_pairs
-from tailwatch_pipelines.formats.counters.names import UNMAPPED, Meaning, Names, Rule
+from tailwatch_pipelines.formats.counters.names import RANGES, UNMAPPED, Meaning, Names, Rule
 from tailwatch_pipelines.formats.counters.places import (
     PLACE_COLUMNS,
     Cells,
@@ -25,7 +24,7 @@ from tailwatch_pipelines.formats.counters.places import (
     locate,
 )
 from tailwatch_pipelines.formats.counters.samples import Keys, Pairs, Reals
-from tailwatch_pipelines.formats.counters.units import RANGES
+from tailwatch_pipelines.formats.options import CounterOptions
 from tailwatch_pipelines.records import REAL, RECORDS, RecordName
 
 # SONiC has the port in each name, so one large switch brings over 100,000.

@@ -3,7 +3,7 @@
 import re
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
-from tailwatch_pipelines.formats.counters.json_values import JSON_TAGS
+from tailwatch_pipelines.formats.counters.json_messages import JSON_TAGS
 from tailwatch_pipelines.formats.counters.readings import read_samples
 from tailwatch_pipelines.formats.counters.samples import NO_TIME, SampleList, labels_text
 from tailwatch_pipelines.formats.counters.spans import Lines

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import polars as pl
 
-from tailwatch_pipelines.formats.counter_options import CounterOptions
 from tailwatch_pipelines.formats.counters.names import CONTRACT, Meaning, normalised
 from tailwatch_pipelines.formats.operations import operation
+from tailwatch_pipelines.formats.options import CounterOptions
 from tailwatch_pipelines.records import INTEGER, TEXT, RecordName
 
 # Label names are normalised, and empty labels are left out.

@@ -1,25 +1,42 @@
 """From samples to records: the one way that every counter format takes."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import timedelta
 
 import numpy as np
+import polars as pl
+from numpy.typing import NDArray
 
-from tailwatch_pipelines.formats.base import Context, Decoded, combine
-from tailwatch_pipelines.formats.counters.account import Account
-from tailwatch_pipelines.formats.counters.catalog import KINDS, SKIP, Dialect, catalog_for
-from tailwatch_pipelines.formats.counters.conversion import converted, read_words
-from tailwatch_pipelines.formats.counters.facts import Sighting, add_settings, finish_record, sightings
-from tailwatch_pipelines.formats.counters.lookup import Integers
-from tailwatch_pipelines.formats.counters.samples import BAD_TIME, NO_TIME, Locate, Samples, microseconds
-from tailwatch_pipelines.formats.counters.wide import Cells, wide_rows
-from tailwatch_pipelines.records import RecordName
+from tailwatch_pipelines.formats.base import MAX_LISTED_REJECTS, Context, Decoded, combine
+from tailwatch_pipelines.formats.counters.catalog import KINDS, REJECT, SKIP, Catalog, Dialect, Traits, catalog_for
+from tailwatch_pipelines.formats.counters.lookup import Flags, Integers, hashes_of, mixed, numbered_pairs
+from tailwatch_pipelines.formats.counters.names import UNMAPPED, number_from_word
+from tailwatch_pipelines.formats.counters.places import Fact
+from tailwatch_pipelines.formats.counters.samples import BAD_TIME, NO_TIME, Locate, Samples, Values, microseconds
+from tailwatch_pipelines.formats.counters.spans import take
+from tailwatch_pipelines.formats.counters.wide import Cells, warn, wide_rows
+from tailwatch_pipelines.formats.operations import fallback_job
+from tailwatch_pipelines.records import INTEGER, PLACEMENTS, SETTINGS, TEXT, RecordName
 
 _MEASURED: tuple[RecordName, ...] = ("ports", "gpus", "collectives")
 # Cutting text takes ten times its size in memory, and is quickest while that fits the processor's cache.
 BLOCK_BYTES = 2 * 2**20
 _LINE_END = re.compile(rb"\n")
+
+# Telegraf caps unsigned values here, and DCGM's 64-bit blank markers lie just below.
+_BLANKS_FROM, _BLANKS_TO = np.uint64(2**63 - 16), np.uint64(2**63)
+
+# A node_exporter scrape has hundreds of other names; past this many they are counted together.
+_MAX_LISTED_NAMES = 40
+
+# A fact, and its time in microseconds.
+Sighting = tuple[int, Fact]
+
+UNKNOWN_DEVICE = "unknown"
+NO_DEVICE_WARNING = f"some series name no device and are kept as {UNKNOWN_DEVICE!r}; name it with --device or ?device="
 
 
 class Reading:
@@ -100,3 +117,176 @@ def read_blocks(
         own = replace(own, line_offset=own.line_offset + lines)
     add_block(data[start:], own, reading)
     return reading.finish()
+
+
+def read_words(values: Values, meanings: Integers, catalog: Catalog) -> None:
+    if values.text is None or not len(rows := np.isnan(values.real).nonzero()[0]):
+        return
+    words = take(values.text, rows)
+    pairs = mixed(meanings[rows].view(np.uint64), hashes_of(words))
+    _, first, inverse = np.unique(pairs, return_index=True, return_inverse=True)
+    named = (catalog.meanings.items[number] for number in meanings[rows[first]].tolist())
+    numbers = [
+        number_from_word(meaning.rule.metric, meaning.unit, word)
+        for meaning, word in zip(named, take(words, first), strict=True)
+    ]
+    values.real[rows] = np.array(numbers, np.float64)[inverse]
+
+
+def converted(
+    values: Values, meanings: Integers, present: Integers, traits: Traits
+) -> tuple[NDArray[np.uint64], Flags]:
+    """Each value as the 64 bits of its column, and whether it is one that the metric can take."""
+    real, whole, exact = values.real, values.whole, values.exact
+    if traits.up_code[present].any():
+        codes = traits.up_code.take(meanings)
+        real, exact = np.where((codes > 0) & np.isfinite(real), real == codes, real), exact & (codes == 0)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if (traits.scale[present] != 1).any():
+            scale, divisor = traits.scale.take(meanings), traits.divisor.take(meanings)
+            factor = scale.astype(np.uint64)
+            real = np.where(divisor > 1, real / divisor, real * scale)
+            whole, exact = whole * factor, exact & (factor == scale) & ((factor == 1) | (real < 2.0**64))
+        valid = (real >= traits.low.take(meanings)) & (real <= traits.high.take(meanings))
+        bits = whole
+        if not exact.all():
+            bits = np.where(exact, whole, real.astype(np.uint64))
+            valid &= exact | (real < 2.0**64)
+    if bits.max() >= _BLANKS_FROM:
+        valid &= (bits < _BLANKS_FROM) | (bits > _BLANKS_TO) | traits.strict.take(meanings) | (real < 0)
+    if traits.real[present].any():
+        bits = np.where(traits.real.take(meanings), real.view(np.uint64), bits)
+    return bits, valid
+
+
+class Account:
+    def __init__(self, catalog: Catalog, decoded: Decoded) -> None:
+        self._catalog, self._decoded = catalog, decoded
+        self._unmapped: Counter[str] = Counter()
+
+    def understand(self, present: Integers) -> None:
+        for number in present.tolist():
+            meaning = self._catalog.meanings.items[number]
+            if meaning.record:
+                self._decoded.understood[meaning.name] = meaning.explained
+
+    def skip(self, meanings: Integers, why: str | None = None) -> None:
+        counts = np.bincount(meanings)
+        present = counts.nonzero()[0]
+        for number, count in zip(present.tolist(), counts[present].tolist(), strict=True):
+            meaning = self._catalog.meanings.items[number]
+            if meaning.rule is UNMAPPED:
+                self._unmapped[meaning.name] += count
+            else:
+                self._decoded.skip(f"{meaning.name} {why or meaning.rule.detail}", count)
+
+    def sift(
+        self,
+        samples: Samples,
+        meanings: Integers,
+        kinds: NDArray[np.uint8],
+        valid: Flags,
+        locate: Locate,
+        context: Context,
+    ) -> NDArray[np.uint8]:
+        """Count the samples that give no cell, and return `kinds` with those marked SKIP."""
+        blank = ~valid & (kinds < KINDS["settings"])
+        bad = (kinds == REJECT) | (samples.time_us == BAD_TIME) | (blank & self._catalog.traits.strict.take(meanings))
+        spoilt = np.zeros(len(samples), np.bool_)
+        if bad.any():
+            messages, first = np.unique(samples.message[bad], return_index=True)
+            for row in bad.nonzero()[0][first[:MAX_LISTED_REJECTS]].tolist():
+                line, raw = locate(int(samples.message[row]))
+                self._decoded.reject(context, line, self._fault(samples, row, int(meanings[row])), raw)
+            self._decoded.unlisted_rejects += max(0, len(messages) - MAX_LISTED_REJECTS)
+            spoilt = np.isin(samples.message, messages)
+        self.skip(meanings[(kinds == SKIP) & ~spoilt])
+        self.skip(meanings[blank & ~spoilt], "is blank or impossible")
+        return np.where(blank | spoilt, np.uint8(SKIP), kinds)
+
+    def _fault(self, samples: Samples, row: int, number: int) -> str:
+        meaning = self._catalog.meanings.items[number]
+        if samples.time_us[row] == BAD_TIME:
+            return "its time is unreadable, or not between 1970 and 2262; write it as an epoch in s, ms, us or ns"
+        if meaning.rule.metric == "reject":
+            return f"{meaning.name} {meaning.rule.detail}"
+        text: pl.Series | None = samples.values.text
+        shown = str(samples.values.real[row] if text is None else text[row])
+        return f"{meaning.rule.metric} cannot be {shown[:60]!r}"
+
+    def close(self) -> None:
+        listed = sorted(self._unmapped.items(), key=lambda item: (-item[1], item[0]))[:_MAX_LISTED_NAMES]
+        for name, count in listed:
+            self._decoded.skip(f"{name} {UNMAPPED.detail}", count)
+        if rest := self._unmapped.total() - sum(count for _, count in listed):
+            self._decoded.skip("other names are not mapped to a metric", rest)
+
+
+def finish_record(record: RecordName, rows: pl.DataFrame, context: Context, decoded: Decoded) -> None:
+    device = "device" if record == "ports" else "host"
+    if rows[device].null_count():
+        rows = rows.with_columns(pl.col(device).fill_null(_fallback_device(context, decoded)))
+    if record == "collectives":
+        job, guessed = fallback_job(context)
+        unnamed = pl.when(pl.col("job").is_null() & guessed).then(True)
+        rows = rows.with_columns(pl.col("job").fill_null(job), job_guessed=unnamed, time_guessed=True)
+    if record == "gpus" and rows["job"].null_count() < rows.height:
+        decoded.records["placements"] = _placements(rows, timedelta(seconds=context.counters.placement_hold_s))
+    if record == "gpus" and context.job:
+        rows = rows.with_columns(pl.col("job").fill_null(context.job))
+    decoded.records[record] = rows
+
+
+def _fallback_device(context: Context, decoded: Decoded) -> str:
+    if not context.device:
+        warn(decoded, NO_DEVICE_WARNING)
+    return context.device or UNKNOWN_DEVICE
+
+
+def _placements(gpus: pl.DataFrame, hold: timedelta) -> pl.DataFrame:
+    """One placement for each unbroken stretch in which a GPU carried a job's label."""
+    time, key = pl.col("time"), ("job", "host", "gpu")
+    seen = gpus.lazy().select(*key, time).drop_nulls("job").sort(*key, time)
+    stretches = seen.group_by(
+        *key, (time.diff() > hold).fill_null(False).cum_sum().alias("stretch"), maintain_order=True
+    )
+    return PLACEMENTS.conform(stretches.agg(start=time.min(), end=time.max() + hold).collect())
+
+
+def sightings(
+    cells: Cells, notes: Integers, kinds: NDArray[np.uint8], texts: pl.Series | None, catalog: Catalog, decoded: Decoded
+) -> list[Sighting]:
+    """The facts in the samples' labels, and in the values of those that are settings."""
+    facts: list[Sighting] = []
+    noted = ((notes > 0) & (kinds < SKIP)).nonzero()[0]
+    for row in noted[numbered_pairs(notes[noted], cells.time_us[noted])[1]].tolist():
+        note = catalog.notes.items[notes[row]]
+        facts += [(int(cells.time_us[row]), fact) for fact in note.facts]
+        if note.warning:
+            warn(decoded, note.warning)
+    if texts is not None and len(rows := (kinds == KINDS["settings"]).nonzero()[0]):
+        facts += _stated(cells.where(rows), take(texts, rows), catalog)
+    return facts
+
+
+def add_settings(facts: list[Sighting], context: Context, decoded: Decoded) -> None:
+    """A fact is kept where it is first seen, and wherever it changes."""
+    rows = []
+    latest: dict[tuple[str, str, str | None], str] = {}
+    for time_us, fact in sorted(facts, key=lambda sighting: (sighting[0], sighting[1].value)):
+        device = fact.device or _fallback_device(context, decoded)
+        if latest.get((device, fact.key, fact.port)) != fact.value:
+            latest[device, fact.key, fact.port] = fact.value
+            rows.append((time_us, device, fact.key, fact.value, fact.port))
+    schema = {"time": INTEGER, **dict.fromkeys(Fact._fields, TEXT)}
+    decoded.records["settings"] = SETTINGS.conform(pl.DataFrame(rows, schema=schema, orient="row"))
+
+
+def _stated(cells: Cells, texts: pl.Series, catalog: Catalog) -> list[Sighting]:
+    places = catalog.places["settings"].frame[pl.Series(cells.places)].rows()
+    rules = (catalog.meanings.items[number].rule for number in cells.meanings.tolist())
+    return [
+        (time_us, Fact(device, rule.detail, text.strip(), port))
+        for time_us, rule, text, (device, port) in zip(cells.time_us.tolist(), rules, texts, places, strict=True)
+        if rule.metric == "setting" and text.strip() not in ("", "null", "N/A")
+    ]

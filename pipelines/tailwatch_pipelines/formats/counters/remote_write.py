@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
-from tailwatch_pipelines.formats.counters.json_values import JSON_LABELS
+from tailwatch_pipelines.formats.counters.json_messages import JSON_LABELS
 from tailwatch_pipelines.formats.counters.readings import read_samples
 from tailwatch_pipelines.formats.counters.samples import SampleList, Samples, Values, epochs_us, labels_text
 from tailwatch_pipelines.formats.counters.write_columns import NAME_LABEL, Unusual, read_columns

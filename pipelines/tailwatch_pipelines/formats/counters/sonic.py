@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
-from tailwatch_pipelines.formats.counters.json_stream import Documents, json_start
-from tailwatch_pipelines.formats.counters.json_values import JSON_TAGS
+from tailwatch_pipelines.formats.counters.json_messages import JSON_TAGS, json_start, read_messages
 from tailwatch_pipelines.formats.counters.readings import read_samples
 from tailwatch_pipelines.formats.counters.samples import NO_TIME, SampleList, labels_text
 
@@ -25,7 +24,7 @@ _SIGNS = re.compile(rb'"(?:SAI_[A-Z_]+_STAT_|PFC_WD_QUEUE_STATS_|COUNTERS:oid:|C
 
 def decode_sonic(data: bytes, context: Context) -> Decoded:
     decoded, found = Decoded(), SampleList()
-    for document in Documents(data, _DECODER, context, decoded).items:
+    for document in read_messages(data, _DECODER, lambda document: [document], context, decoded)[0]:
         hashes = {key: _fields(value) for key, value in document.items() if isinstance(value, dict)}
         # The value of a path that ends in one port does not say which.
         hashes[""] = {key: value for key, value in document.items() if not isinstance(value, dict)}

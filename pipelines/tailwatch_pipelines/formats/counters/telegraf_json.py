@@ -7,13 +7,18 @@ import msgspec
 import polars as pl
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
-from tailwatch_pipelines.formats.counters.json_stream import (
+from tailwatch_pipelines.formats.counters.json_messages import (
     BETWEEN_DOCUMENTS,
-    Documents,
+    EMPTY,
+    JSON_TAGS,
+    Time,
     json_start,
     one_document_a_line,
+    read_messages,
+    read_objects,
+    rejecter,
+    times_us,
 )
-from tailwatch_pipelines.formats.counters.json_values import EMPTY, JSON_TAGS, Time, read_objects, times_us
 from tailwatch_pipelines.formats.counters.measurements import Points, split_points
 from tailwatch_pipelines.formats.counters.readings import Reading, read_blocks
 from tailwatch_pipelines.formats.counters.samples import Keys, json_labels
@@ -40,19 +45,16 @@ def decode_telegraf_json(data: bytes, context: Context, fast: bool = True) -> De
 
 def _add_block(data: bytes, context: Context, reading: Reading, fast: bool) -> None:
     decoded = reading.decoded
-    documents = Documents(data, _DECODER, context, decoded)
-    metrics, locate = documents.flattened(
-        [batch if isinstance(batch, list) else batch.metrics or (batch,) for batch in documents.items]
+    metrics, locate = read_messages(
+        data, _DECODER, lambda one: one if isinstance(one, list) else one.metrics or [one], context, decoded
     )
     if not metrics:
         return
     times = times_us([metric.timestamp for metric in metrics], context)
-    fields = [metric.fields for metric in metrics]
-    samples, faults = read_objects([metric.tags for metric in metrics], fields, times, fast)
-    faults |= {position: "has no fields" for position, own in enumerate(fields) if own is EMPTY}
-    for position, reason in faults.items():
-        line, raw = locate(position)
-        decoded.reject(context, line, reason, raw)
+    fields, reject = [metric.fields for metric in metrics], rejecter(locate, context, decoded)
+    samples = read_objects([metric.tags for metric in metrics], fields, times, reject, fast)
+    for position in [position for position, own in enumerate(fields) if own is EMPTY]:
+        reject(position, "has no fields")
     measurements = Keys.of(pl.Series([metric.name for metric in metrics], dtype=pl.String)).at(samples.message)
     samples, records = split_points(Points(samples, measurements), json_labels, locate, context)
     reading.add(samples, locate, context)

@@ -1,7 +1,5 @@
 """NVIDIA UFM telemetry as CSV, and as the JSON that its streaming plugin sends. Each has one record a port."""
 
-import csv
-import io
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,27 +10,25 @@ import polars as pl
 
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format
-from tailwatch_pipelines.formats.counters.json_stream import Documents, json_start, one_document_a_line
-from tailwatch_pipelines.formats.counters.json_values import JSON_TAGS
+from tailwatch_pipelines.formats.cells import LINE
+from tailwatch_pipelines.formats.counters.json_messages import JSON_TAGS, json_start, one_document_a_line, read_messages
 from tailwatch_pipelines.formats.counters.names import Names
 from tailwatch_pipelines.formats.counters.readings import read_samples
 from tailwatch_pipelines.formats.counters.samples import BAD_TIME, NO_TIME, Keys, Locate, Samples, Values
 from tailwatch_pipelines.formats.counters.spans import valid_utf8
+from tailwatch_pipelines.formats.native.delimited import find_header, read_table, split_cells
 from tailwatch_pipelines.formats.numbers import parse_numbers
 from tailwatch_pipelines.formats.times import parse_times
 from tailwatch_pipelines.records import COUNTER, PORT_COUNTERS
 
 _PORTS = ("port_num", "port_number")
 _LABELS = (*_PORTS, "node_guid", "port_guid", "source_id", "node_description", "node_desc", "tag")
-_HEADER = re.compile(
-    rb'^(?=.*\b(?:node|port)_guid\b)(?=.*\bport_num)[\w" ]++([,;\t]).*\n', re.IGNORECASE | re.MULTILINE
-)
 # An idle port carries only management packets, and none is longer than the largest MTU with its headers.
 _MANAGEMENT_PACKET_BYTES, _LARGEST_PACKET_BYTES = 288, 4_300
 
 
-def _read_table(
-    columns: Mapping[str, Sequence[str | None]], locate: Locate, context: Context, decoded: Decoded
+def _read_columns(
+    columns: Mapping[str, Sequence[str | None] | pl.Series], locate: Locate, context: Context, decoded: Decoded
 ) -> Decoded:
     named = {name.strip().lower(): name for name in columns}
     table = pl.DataFrame(
@@ -80,29 +76,17 @@ def _check_data_unit(table: pl.DataFrame, context: Context, decoded: Decoded) ->
         decoded.warnings.append(f"by its packet counts UFM sends data in {other}; set counters.ufm_data_unit to that")
 
 
+def _is_header(names: Sequence[str]) -> bool:
+    return not {"node_guid", "port_guid"}.isdisjoint(names) and not set(_PORTS).isdisjoint(names)
+
+
 def decode_ufm_csv(data: bytes, context: Context) -> Decoded:
-    data, decoded = valid_utf8(data), Decoded()
-    header = _HEADER.search(data + b"\n")
-    if header is None:
-        raise InputError(f"{context.source}: no header row names a GUID column and port_num")
-    above, lines = data.count(b"\n", 0, header.start()), data[header.start() :].split(b"\n")
-    reader = csv.reader(io.StringIO(data[header.start() :].decode(), newline="\n"), delimiter=header[1].decode())
-    rows, numbers = [], []
-    try:
-        names = next(reader)
-        for row in reader:
-            if len(row) == len(names) and row != names and any(row):
-                rows.append(row)
-                numbers.append(reader.line_num)
-            elif row != names and "".join(row).strip():
-                reason = f"has {len(row)} cells, and the header {len(names)}"
-                decoded.reject(context, above + reader.line_num, reason, header[0] + lines[reader.line_num - 1])
-    except csv.Error as error:
-        raise InputError(f"{context.source}, line {above + reader.line_num + context.line_offset}: {error}") from None
-    columns = dict(zip(names, zip(*rows, strict=True), strict=False))
-    return _read_table(
-        columns, lambda row: (above + numbers[row], header[0] + lines[numbers[row] - 1]), context, decoded
-    )
+    table = read_table(valid_utf8(data), context, _is_header)
+    # Counters are looked up under UFM's own spelling.
+    titles = split_cells(table.header.text.decode(), table.header.separator)
+    columns = dict(zip(titles, table.frame.drop(LINE).fill_null(""), strict=True))
+    lines = table.frame[LINE]
+    return _read_columns(columns, lambda row: (lines[row], table.raw(lines[row])), context, table.account)
 
 
 _DECODER: msgspec.json.Decoder[dict[str, Any] | list[dict[str, Any]]] = msgspec.json.Decoder(
@@ -112,13 +96,12 @@ _DECODER: msgspec.json.Decoder[dict[str, Any] | list[dict[str, Any]]] = msgspec.
 
 def decode_ufm_json(data: bytes, context: Context) -> Decoded:
     decoded = Decoded()
-    documents = Documents(data, _DECODER, context, decoded)
-    records, locate = documents.flattened([_records(document) for document in documents.items])
+    records, locate = read_messages(data, _DECODER, _records, context, decoded)
     names = dict.fromkeys(name for record in records for name in record)
     if len(names) * len(records) > len(data):
         raise InputError(f"{context.source}: its records have too few members in common to be UFM's")
     columns = {name: [None if (cell := one.get(name)) is None else str(cell) for one in records] for name in names}
-    return _read_table(columns, locate, context, decoded)
+    return _read_columns(columns, locate, context, decoded)
 
 
 def _records(document: dict[str, Any] | list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -134,8 +117,8 @@ def _is_json(head: bytes) -> bool:
 
 
 def _header_bytes(head: bytes) -> int | None:
-    header = _HEADER.search(head[:16_384]) if b"_guid" in head[:16_384].lower() else None
-    return header.end() if header else None
+    header = find_header(head, _is_header) if b"_guid" in head.lower() else None
+    return header.end if header else None
 
 
 UFM_JSON = Format("ufm-json", "UFM's streamed telemetry", _is_json, decode_ufm_json, line_by_line=one_document_a_line)

@@ -11,7 +11,7 @@ import polars as pl
 from google.protobuf.message import DecodeError
 
 from tailwatch_pipelines.formats.counters.catalog import Dialect
-from tailwatch_pipelines.formats.counters.json_values import JSON_LABELS
+from tailwatch_pipelines.formats.counters.json_messages import JSON_LABELS
 from tailwatch_pipelines.formats.counters.lookup import Hashes, Integers, hashes_of, mixed
 from tailwatch_pipelines.formats.counters.samples import Keys, Pairs, Samples, Values, epochs_us, labels_text
 from tailwatch_pipelines.formats.counters.spans import cut

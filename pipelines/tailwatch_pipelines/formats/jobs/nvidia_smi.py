@@ -7,8 +7,7 @@ import polars as pl
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
-from tailwatch_pipelines.formats.native.delimited import read_table
-from tailwatch_pipelines.formats.native.header import find_header
+from tailwatch_pipelines.formats.native.delimited import find_header, read_table
 from tailwatch_pipelines.records import GPUS, INTEGER, SETTINGS, TEXT
 
 # Each column's titles, as `column_names` spells them, best first.

@@ -2,26 +2,101 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import polars as pl
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
+from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE
 from tailwatch_pipelines.formats.native.columns import column_names, decode_frame, holds_records, recognise
-from tailwatch_pipelines.formats.native.damage import spreadsheet_damage
-from tailwatch_pipelines.formats.native.header import Header, HeaderTest, find_header, split_cells
 from tailwatch_pipelines.formats.text import is_json
-from tailwatch_pipelines.records import GPU_RATIOS, INTEGER, SAMPLE_RECORDS, TEXT
+from tailwatch_pipelines.records import GPU_RATIOS, INTEGER, PORT_COUNTERS, SAMPLE_RECORDS, TEXT
+
+# A space stands for any run of blanks, as in aligned columns.
+SEPARATORS = ",\t;| "
+_MAX_TITLE_LINES = 50
+_MAX_COLUMNS = 2_000
+
+HeaderTest = Callable[[Sequence[str]], bool]
 
 _TOTAL = r"(?i)^\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt|average|mean):?\s*$"
 _RULE_OR_FENCE = re.compile(r"[-=+|:_,;\s]*|```\w*|\(\d+ rows?\)")
 _UNIT = re.compile(r"[\[(]?(?:[mnuµ]?s|b|bytes|gbps|gb/s|w|mhz|dbm|°?c|%|utc|count|units?|-)?[\])]?", re.I)
 # A quote that has not closed after this many lines is a stray one.
 _MAX_LINES_IN_A_CELL = 50
+
+# A spreadsheet treats a whole column alike, so its first rows tell.
+_ROWS_LOOKED_AT = 200
+_MONTH = "(?:Jan|Feb|Mar|Apr|Ma[iy]|Jun|Jul|Aug|Sep|O[ck]t|Nov|De[cz])"
+_DAMAGE = (
+    (("time", "start", "end", *PORT_COUNTERS), r"^\d(?:[.,]\d{1,5})?E\+[12]\d$", "rounded it to six digits"),
+    (("port", "a_port", "b_port"), rf"^\d\d?[-. ]+{_MONTH}$|^{_MONTH}-\d\d$", "taken it for a date"),
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    separator: str
+    # Counted from 1.
+    line: int
+    text: bytes
+    # The offset of the first byte after it.
+    end: int
+
+
+def split_cells(line: str, separator: str) -> list[str]:
+    """One row's cells. Raises csv.Error on a broken quote."""
+    if '"' not in line:
+        return line.split(None if separator == " " else separator)
+    try:
+        return next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        if line.count('"') % 2:
+            raise
+        # Blanks after a closing quote, as in aligned columns.
+        return next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True))
+
+
+def find_header(data: bytes, is_header: HeaderTest) -> Header | None:
+    """The first line whose cells, as `column_names` spells them, pass the test."""
+    end = 0
+    for number, line in enumerate(data[:HEAD_BYTES].split(b"\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES], 1):
+        end += len(line) + 1
+        # Labels and JSON: most lines of the other formats, which must be turned away cheaply.
+        if b"=" in line or b"{" in line:
+            continue
+        text = line.decode(errors="replace")
+        for separator in _separators_of(text):
+            try:
+                titles = split_cells(text, separator)
+            except csv.Error:
+                continue
+            if len(titles) <= _MAX_COLUMNS and is_header(names := column_names(titles)):
+                if text.lstrip().startswith("#") and _find_later(data[end:HEAD_BYTES], is_header):
+                    break
+                return Header(names, separator, number, line, end)
+    return None
+
+
+def _find_later(rest: bytes, is_header: HeaderTest) -> bool:
+    """A comment may list the columns above the real header, or be the header itself."""
+    uncommented = b"\n".join(
+        line for line in rest.split(b"\n")[:_MAX_TITLE_LINES] if not line.lstrip().startswith(b"#")
+    )
+    return find_header(uncommented, is_header) is not None
+
+
+def _separators_of(line: str) -> list[str]:
+    found = sorted((mark for mark in SEPARATORS[:-1] if mark in line), key=line.count, reverse=True)
+    # Words in a sentence must not pass for column names.
+    is_bare_names = all(word.isidentifier() for word in line.split()) and set(line.split()).isdisjoint(
+        ("and", "of", "the")
+    )
+    return found or ([" "] if is_bare_names and line.strip() else [])
 
 
 @dataclass
@@ -211,3 +286,16 @@ FORMAT = Format(
     decode=_decode,
     header_bytes=_header_bytes,
 )
+
+
+def spreadsheet_damage(frame: pl.DataFrame, source: str) -> list[str]:
+    suspects = {name: (pattern, what) for names, pattern, what in _DAMAGE for name in names if name in frame.columns}
+    found = frame.head(_ROWS_LOOKED_AT).select(
+        pl.col(name).filter(pl.col(name).str.contains(pattern)).first() for name, (pattern, _) in suspects.items()
+    )
+    return [
+        f"{source}: {cells.name} is {cells[0]!r}, so a spreadsheet may have {suspects[cells.name][1]}; "
+        "format the column as text and fill it again"
+        for cells in found
+        if cells[0] is not None
+    ]

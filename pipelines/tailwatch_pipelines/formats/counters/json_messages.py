@@ -1,20 +1,25 @@
-"""Messages with a time, an object of tags and an object of values, as gnmic and Telegraf write them."""
+"""Streams of JSON messages with a time, tags and values, as gnmic and Telegraf write them to Kafka or a terminal."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import chain
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 import polars as pl
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.base import Context
+from tailwatch_pipelines.formats.base import Context, Decoded
 from tailwatch_pipelines.formats.counters.catalog import Dialect
 from tailwatch_pipelines.formats.counters.lookup import Flags, Integers
 from tailwatch_pipelines.formats.counters.samples import (
     BAD_TIME,
     NO_TIME,
     Keys,
+    Locate,
     SampleList,
     Samples,
     Values,
@@ -24,16 +29,75 @@ from tailwatch_pipelines.formats.counters.samples import (
     labels_text,
     microseconds,
 )
-from tailwatch_pipelines.formats.counters.spans import Bytes, cut, ends_of, positions
+from tailwatch_pipelines.formats.counters.spans import Bytes, cut, ends_of, positions, valid_utf8
+from tailwatch_pipelines.formats.documents import is_one_document, split_documents
 from tailwatch_pipelines.formats.times import parse_time
+
+Document = TypeVar("Document")
+Message = TypeVar("Message")
+
+# A long stream may be cut here, since this occurs inside no valid document.
+BETWEEN_DOCUMENTS = re.compile(rb"[}\]]\n(?=[\[{])")
+_OPENING = re.compile(rb"^[\[{]", re.MULTILINE)
+_LOG_LINE = re.compile(rb"(?:[\w$#%>~-][^\"{}]*|\d{4}/\d\d/\d\d .*|[^\"]*[$#] gnmic .*)")
 
 JSON_TAGS = Dialect(json_labels, together=True)
 JSON_LABELS = Dialect(json_labels, together=False)
 EMPTY = msgspec.Raw(b"{}")
 Time = int | float | str | None
+# Sets aside the message at a position, for a reason.
+Rejecter = Callable[[int, str], None]
 
 # Members that identify an entry of a YANG list, or the port of a record such as LANZ's.
 _KEYS = ("name", "interface-id", "index", "priority", "queue-number", "intfName", "trafficClass")
+
+
+def one_document_a_line(head: bytes) -> bool:
+    return is_one_document(head.lstrip().partition(b"\n")[0])
+
+
+def json_start(head: bytes) -> bytes:
+    """The head from its first document on, past a prompt or log lines. Empty if there is none."""
+    stripped = head.lstrip()
+    if stripped.startswith((b"{", b"[")):
+        return stripped
+    opening = _OPENING.search(head, 0, 4096)
+    return head[opening.start() :] if opening else b""
+
+
+def read_messages(
+    data: bytes,
+    decoder: msgspec.json.Decoder[Document],
+    messages_of: Callable[[Document], Sequence[Message]],
+    context: Context,
+    decoded: Decoded,
+) -> tuple[list[Message], Locate]:
+    """The messages of all documents, and a way to find one's line. A bad document is rejected, and the rest kept."""
+    data, lines = valid_utf8(data), []
+    try:
+        documents = decoder.decode_lines(data)
+    except (msgspec.DecodeError, RecursionError):
+        documents = []
+        for line, text in split_documents(data, context):
+            try:
+                documents.append(decoder.decode(text))
+                lines.append(line)
+            except (msgspec.DecodeError, RecursionError) as error:
+                if _LOG_LINE.fullmatch(text) and b"\n{\n" in b"\n" + data[:4096]:
+                    decoded.skip("a terminal's log line")
+                else:
+                    decoded.reject(context, line, f"not a readable message: {str(error)[:200]}", text)
+    batches = list(map(messages_of, documents))
+    messages = list(chain.from_iterable(batches))
+
+    @cache
+    def message_lines() -> Sequence[int | None]:
+        starts = lines or [line for line, _ in split_documents(data, context)]
+        if len(starts) != len(batches):
+            return [None] * len(messages)
+        return [line for line, batch in zip(starts, batches, strict=True) for _ in batch]
+
+    return messages, lambda position: (message_lines()[position], msgspec.json.encode(messages[position]))
 
 
 def time_us(time: Time, context: Context) -> int:
@@ -50,6 +114,14 @@ def times_us(times: list[Time], context: Context) -> Integers:
         with suppress(OverflowError):
             return epochs_us(np.array(times, np.int64))
     return np.array([time_us(time, context) for time in times], np.int64)
+
+
+def rejecter(locate: Locate, context: Context, decoded: Decoded) -> Rejecter:
+    def reject(position: int, reason: str) -> None:
+        line, raw = locate(position)
+        decoded.reject(context, line, reason, raw)
+
+    return reject
 
 
 def leaves(name: str, value: object, tags: dict[str, object]) -> Iterator[tuple[str, dict[str, object], str]]:
@@ -75,24 +147,24 @@ def add_tree(found: SampleList, name: str, value: object, tags: dict[str, object
 
 
 def read_objects(
-    tags: Sequence[msgspec.Raw], values: Sequence[msgspec.Raw], times: Integers, fast: bool = True
-) -> tuple[Samples, dict[int, str]]:
-    """Samples whose `message` is the position in these lists, and the reason for each message that gave none."""
+    tags: Sequence[msgspec.Raw], values: Sequence[msgspec.Raw], times: Integers, reject: Rejecter, fast: bool
+) -> Samples:
+    """Samples whose `message` is the position in these lists."""
     data = b"".join(values)
     ends = ends_of(values)
     raw = np.frombuffer(data, np.uint8)
     plain = _not_flat(data, raw, ends) if fast else np.ones(len(values), np.bool_)
-    found, faults = SampleList(), {}
+    found = SampleList()
     for message in plain.nonzero()[0].tolist():
         try:
             own_tags: dict[str, object] = dict(json_labels(bytes(tags[message]).decode()))
             tree = msgspec.json.decode(values[message], type=dict[str, object] | None)
             add_tree(found, "", tree or {}, own_tags, int(times[message]), message)
         except (ValueError, RecursionError) as error:
-            faults[message] = f"not a readable message: {str(error)[:200]}"
+            reject(message, f"not a readable message: {str(error)[:200]}")
     flat = (~plain).nonzero()[0]
     if not len(flat):
-        return found.finish(), faults
+        return found.finish()
     if plain.any():
         tags, values = [tags[message] for message in flat.tolist()], [values[message] for message in flat.tolist()]
         data, ends = b"".join(values), ends_of(values)
@@ -101,11 +173,11 @@ def read_objects(
     (tag_texts,) = cut(b"".join(tags), np.concatenate(([0], tag_ends[:-1])), tag_ends)
     messages = flat.take(owners)
     samples = Samples(Keys.of(names), Keys.of(tag_texts).at(owners), times[messages], Values.of_text(texts), messages)
-    return found.finish(samples), faults
+    return found.finish(samples)
 
 
 def _not_flat(data: bytes, raw: Bytes, ends: Integers) -> Flags:
-    """Which of these sound JSON values is other than one level of members, without escapes, as programs space it."""
+    """Which of these valid JSON values `_members` cannot cut: those with nesting, escapes or unusual spacing."""
     plain: Flags = raw.take(ends - 1) != ord("}")
     for mark in (b"\\", b"[", b"\n", b"\t", b"\r"):
         if mark in data:
