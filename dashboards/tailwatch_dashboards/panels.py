@@ -1,13 +1,16 @@
-"""The kinds of panel that the dashboards use. Each takes its targets ready made, so any data source will do."""
+"""The kinds of panel that the dashboards use. `time_series` and `stat` work with any data source."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from tailwatch_dashboards.queries import Column, Json
+from tailwatch_dashboards.queries import SERIES, TIME, Column, Json, Query
 
 LEGEND = {"showLegend": True, "displayMode": "list", "placement": "bottom", "calcs": []}
 TOOLTIP = {"mode": "multi", "sort": "desc"}
 # Missing is never drawn as zero.
 NO_VALUE = "not reported"
+
+SERIES_NAME = "${__field.labels.series}"
 
 
 def panel(
@@ -105,9 +108,9 @@ def stat(
     return panel("stat", title, description, [target], options, defaults, height=4)
 
 
-def bars(title: str, description: str, target: Json, by: str, unit: str | None, no_value: str = NO_VALUE) -> Json:
+def bars(title: str, description: str, query: Query, by: Column, *values: Column) -> Json:
     options = {
-        "xField": by,
+        "xField": by.title,
         "orientation": "horizontal",
         "barWidth": 0.9,
         "groupWidth": 0.75,
@@ -120,19 +123,19 @@ def bars(title: str, description: str, target: Json, by: str, unit: str | None, 
         "tooltip": TOOLTIP,
     }
     defaults = {
-        "unit": unit,
-        "noValue": no_value,
+        "unit": values[0].unit,
+        "noValue": "none",
         "color": {"mode": "palette-classic"},
         "custom": {"fillOpacity": 80, "lineWidth": 0, "axisSoftMin": 0},
     }
-    return panel("barchart", title, description, [target], options, defaults, height=9)
+    return panel("barchart", title, description, [query.target([by, *values])], options, defaults, height=9)
 
 
-def heat_map(title: str, description: str, target: Json, unit: str | None, name: str) -> Json:
+def heat_map(title: str, description: str, query: Query, value: Column) -> Json:
     options = {
         "calculate": False,
         "cellGap": 1,
-        "cellValues": {"unit": unit},
+        "cellValues": {"unit": value.unit},
         "color": {
             "mode": "scheme",
             "scheme": "Oranges",
@@ -148,10 +151,11 @@ def heat_map(title: str, description: str, target: Json, unit: str | None, name:
         "tooltip": {"mode": "single"},
         "yAxis": {"axisPlacement": "left", "axisWidth": 160},
     }
-    return panel("heatmap", title, description, [target], options, {"displayName": name}, height=14)
+    target = query.target([TIME, SERIES, value], "timeseries")
+    return panel("heatmap", title, description, [target], options, {"displayName": SERIES_NAME}, height=14)
 
 
-def table(title: str, description: str, target: Json, columns: Sequence[Column], height: int = 9) -> Json:
+def table(title: str, description: str, query: Query, columns: Sequence[Column], height: int = 9) -> Json:
     custom = {"align": "auto", "cellOptions": {"type": "auto"}, "inspect": True, "filterable": True}
     overrides = [
         {"matcher": {"id": "byName", "options": column.title}, "properties": properties}
@@ -160,7 +164,14 @@ def table(title: str, description: str, target: Json, columns: Sequence[Column],
     ]
     options = {"showHeader": True, "cellHeight": "sm", "frameIndex": 0}
     built = panel(
-        "table", title, description, [target], options, {"custom": custom}, height=height, overrides=overrides
+        "table",
+        title,
+        description,
+        [query.target(columns)],
+        options,
+        {"custom": custom},
+        height=height,
+        overrides=overrides,
     )
     # Infinity sorts fields by name.
     order = {column.title: index for index, column in enumerate(columns)}
@@ -186,3 +197,20 @@ def _cell_settings(column: Column) -> Json:
 def _colour_mapping(colours: Mapping[str, str]) -> Json:
     options = {value: {"color": colour, "index": index} for index, (value, colour) in enumerate(colours.items())}
     return {"type": "value", "options": options}
+
+
+def lines(title: str, description: str, query: Query, *values: Column, **style: Any) -> Json:
+    """One line a value."""
+    target = query.target([TIME, *values], "timeseries")
+    return time_series(title, description, [target], values[0].unit, limits=values[0].limits, **style)
+
+
+def lines_by_series(title: str, description: str, query: Query, *values: Column, **style: Any) -> Json:
+    """One line for each value of each of the route's series."""
+    target = query.target([TIME, SERIES, *values], "timeseries")
+    name = SERIES_NAME if len(values) == 1 else f"{SERIES_NAME} ${{__field.name}}"
+    return time_series(title, description, [target], values[0].unit, name=name, limits=values[0].limits, **style)
+
+
+def number(description: str, query: Query, value: Column, no_value: str = NO_VALUE) -> Json:
+    return stat(value.title, description, query.target([value]), value.unit, value.limits, no_value)

@@ -30,6 +30,7 @@ from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.identity import IdentityOptions
 from tailwatch_pipelines.formats.base import Context
 from tailwatch_pipelines.formats.options import CounterOptions, ReadOptions
+from tailwatch_pipelines.formats.text import plain_text
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
@@ -166,12 +167,11 @@ def _variable(name: str) -> str:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(plain_text(path.read_bytes()).decode())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except ValueError as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
+        raise InputError(f"{path} is not TOML: {error}") from None
 
 
 def _overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

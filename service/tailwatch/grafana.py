@@ -9,7 +9,7 @@ from tailwatch.config import Settings
 from tailwatch.service import Service
 from tailwatch_dashboards.options import GrafanaOptions
 from tailwatch_dashboards.provisioning.api import provision
-from tailwatch_dashboards.provisioning.report import ProvisionError, Report, UnreachableError
+from tailwatch_dashboards.provisioning.base import ProvisionError, Report, UnreachableError
 
 log = structlog.get_logger(__name__)
 

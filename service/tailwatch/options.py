@@ -1,6 +1,7 @@
 """The sections of the settings that the service's own parts read."""
 
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Literal, Self, get_args
 from urllib.parse import urlsplit
@@ -8,11 +9,13 @@ from urllib.parse import urlsplit
 from pydantic import (
     Field,
     FilePath,
+    HttpUrl,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -143,13 +146,9 @@ class ScrapeTarget(Options):
     @field_validator("url")
     @classmethod
     def _web_address(cls, url: str) -> str:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
-        except ValueError:
-            is_valid = False
-        if not is_valid:
-            raise ValueError("write it as http://host:port/metrics")
+        url = url if "://" in url else f"http://{url}"
+        _check_url(url, "write it as http://host:port/metrics")
+        parts = urlsplit(url)
         return parts._replace(path=parts.path or "/metrics").geturl()
 
 
@@ -205,8 +204,7 @@ class ArchiveOptions(Options):
     @field_validator("endpoint")
     @classmethod
     def _web_address(cls, endpoint: str | None) -> str | None:
-        parts = urlsplit(endpoint or "")
-        if endpoint and (parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc):
+        if endpoint and _check_url(endpoint, "write it as https://host:port").username:
             raise ValueError("write it as https://host:port, without a user")
         return (endpoint or "").rstrip("/") or None
 
@@ -244,7 +242,7 @@ class Webhook(Options):
     def _has_one_address(self) -> Self:
         if (self.url is None) == (self.url_file is None):
             raise ValueError("a webhook needs either url or url_file")
-        _check_url(self.address)
+        _check_url(self.address.get_secret_value())
         return self
 
     @cached_property
@@ -294,7 +292,7 @@ class AlertOptions(Options):
     @classmethod
     def _are_urls(cls, urls: list[SecretStr]) -> list[SecretStr]:
         for url in urls:
-            _check_url(url)
+            _check_url(url.get_secret_value())
         return urls
 
     @field_validator("labels")
@@ -308,13 +306,9 @@ class AlertOptions(Options):
         return labels
 
 
-def _check_url(url: SecretStr) -> None:
-    """The message never repeats the URL."""
-    text = url.get_secret_value()
-    try:
-        parts = urlsplit(text)
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not text.isprintable() or " " in text:
-        raise ValueError("the address must be a URL that starts with http:// or https://")
+def _check_url(text: str, advice: str = "the address must be a URL that starts with http:// or https://") -> HttpUrl:
+    """The error never repeats the URL, which may hold a secret."""
+    with suppress(ValidationError):
+        if text.isprintable() and " " not in text and "://" in text and (url := HttpUrl(text)).port:
+            return url
+    raise ValueError(advice)

@@ -8,10 +8,8 @@ from functools import partial
 
 from pydantic import SecretStr
 
-from tailwatch.alerts.alertmanager import AlertmanagerSender
 from tailwatch.alerts.outbox import Outbox
-from tailwatch.alerts.receivers import Receiver
-from tailwatch.alerts.webhooks import WebhookSender
+from tailwatch.alerts.receivers import AlertmanagerSender, Receiver, WebhookSender
 from tailwatch.config import Settings
 from tailwatch.options import Webhook
 from tailwatch.service import Service

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 import httpx
 import pytest
 
-from tailwatch.alerts.alertmanager import HEARTBEAT, AlertmanagerSender
+from tailwatch.alerts.receivers import HEARTBEAT, AlertmanagerSender
 from tailwatch.clock import utc_now
 from tests.support.programs import find_program, free_port, running, wait_for
 from tests.support.service import SetClock, client_of

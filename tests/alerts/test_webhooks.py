@@ -7,7 +7,7 @@ import pytest
 import structlog
 
 from tailwatch.alerts.outbox import Outbox
-from tailwatch.alerts.webhooks import WebhookSender
+from tailwatch.alerts.receivers import WebhookSender
 from tailwatch.clock import utc_now
 from tailwatch.config import load_settings
 from tailwatch_pipelines.errors import InputError

@@ -13,7 +13,7 @@ from tailwatch.cli.main import app
 from tailwatch_dashboards.boards import dashboards
 from tailwatch_dashboards.options import GrafanaOptions
 from tailwatch_dashboards.provisioning import api
-from tailwatch_dashboards.provisioning.report import ProvisionError, UnreachableError
+from tailwatch_dashboards.provisioning.base import ProvisionError, UnreachableError
 from tailwatch_pipelines.errors import InputError
 from tests.dashboards.stand_in import ADMIN_PASSWORD, ADMIN_TOKEN, EDITOR_TOKEN, stand_in
 from tests.support.service import client_of, open_service

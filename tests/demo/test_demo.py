@@ -9,8 +9,7 @@ import polars as pl
 import pytest
 
 from tailwatch.demo import feed, story
-from tailwatch.demo.destinations import KAFKA_ROWS_A_MESSAGE, demo_folder
-from tailwatch.demo.feed import Feed
+from tailwatch.demo.feed import KAFKA_ROWS_A_MESSAGE, Feed, demo_folder
 from tailwatch_pipelines.errors import InputError
 from tests.support.commands import tailwatch
 from tests.support.programs import free_port, running, wait_for

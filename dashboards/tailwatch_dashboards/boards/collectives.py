@@ -1,6 +1,6 @@
 """How long collectives take, and whether that is waiting or transfer."""
 
-from tailwatch_dashboards import views
+from tailwatch_dashboards import panels
 from tailwatch_dashboards.boards import common
 from tailwatch_dashboards.boards.common import MICROSECONDS, P50, P95, P99, RATIO
 from tailwatch_dashboards.layout import dashboard
@@ -14,7 +14,7 @@ WAITING = Column("waiting_share", "Waiting", unit=RATIO, limits=(0.3, 0.6))
 
 def build() -> Json:
     percentiles = [
-        views.lines_by_series(
+        panels.lines_by_series(
             f"Duration {column.title}",
             "From merged histograms, within 1%. A collective counts once, with the mean duration of its ranks.",
             SERIES,
@@ -24,7 +24,7 @@ def build() -> Json:
         for column in (P50, P95, P99)
     ]
     split = [
-        views.lines(
+        panels.lines(
             "Waiting against transfer",
             "A mean collective. The shortest rank's duration is the transfer, and the rest is waiting for a late rank. "
             "More transfer points at the fabric; more waiting points at a host.",
@@ -33,12 +33,12 @@ def build() -> Json:
             Column("waiting_us", "Waiting", unit=MICROSECONDS),
             stacked=True,
         ),
-        views.lines_by_series("Share spent waiting", "Waiting over all time in collectives.", SERIES, WAITING),
-        views.lines_by_series(
+        panels.lines_by_series("Share spent waiting", "Waiting over all time in collectives.", SERIES, WAITING),
+        panels.lines_by_series(
             "Bus bandwidth", "As nccl-tests defines it, over the transfer alone, without waiting.", SERIES, BANDWIDTH
         ),
     ]
-    ranks = views.heat_map(
+    ranks = panels.heat_map(
         "Late ranks",
         "How long after its communicator's first rank each rank arrived, for the 48 latest. One dark row is a "
         "straggler. Long ranges and large jobs are sampled.",
@@ -58,7 +58,7 @@ def build() -> Json:
         WAITING,
         Column("coverage", "Ranks reported", unit=RATIO),
     ]
-    shapes = views.table(
+    shapes = panels.table(
         "By job, operation and size",
         "The whole time range. Where few ranks are reported, records are being dropped and the tail may be worse.",
         Query("collective-shapes", FILTERS),

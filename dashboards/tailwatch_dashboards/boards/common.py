@@ -1,6 +1,6 @@
 """What several dashboards show."""
 
-from tailwatch_dashboards import views
+from tailwatch_dashboards import panels
 from tailwatch_dashboards.layout import uid
 from tailwatch_dashboards.queries import Column, Json, Query, chosen, query_variable, text
 
@@ -41,7 +41,7 @@ def incidents_table() -> Json:
         *ROW_TIME,
     ]
     description = "Sustained slowdowns that touch the time range, open ones first. Device and port are the origin."
-    return views.table("Incidents", description, Query("incidents", chosen("job")), columns)
+    return panels.table("Incidents", description, Query("incidents", chosen("job")), columns)
 
 
 def events_table(*variables: str) -> Json:
@@ -56,10 +56,10 @@ def events_table(*variables: str) -> Json:
         *ROW_TIME,
     ]
     description = "Conditions on ports and GPUs, whether or not a job suffered. Harmful ones come first."
-    return views.table("Events", description, Query("events", chosen(*variables)), columns)
+    return panels.table("Events", description, Query("events", chosen(*variables)), columns)
 
 
 def tail_by_job() -> Json:
     description = "The 99th percentile of collective duration, over all sizes. A collective counts once."
     query = Query("collectives", {"by": "job", **chosen("job")})
-    return views.lines_by_series("Collective p99 by job", description, query, P99)
+    return panels.lines_by_series("Collective p99 by job", description, query, P99)

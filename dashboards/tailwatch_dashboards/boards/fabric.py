@@ -1,6 +1,6 @@
 """What the ports see."""
 
-from tailwatch_dashboards import views
+from tailwatch_dashboards import panels
 from tailwatch_dashboards.boards import common
 from tailwatch_dashboards.boards.common import GBPS, PER_SECOND, RATIO
 from tailwatch_dashboards.layout import ANNOTATIONS, dashboard
@@ -40,14 +40,14 @@ def _totals() -> list[list[Json]]:
     busiest = Column("utilisation", "Busiest port", unit=RATIO, limits=UTILISATION.limits)
     return [
         [
-            views.lines("Utilisation", "Bytes sent over the link's speed.", FABRIC, busiest, mean),
-            views.lines("Queue depth", "The deepest queue of any port.", FABRIC, QUEUE),
-            views.lines("Time paused", "The port that was paused for the largest share of the time.", FABRIC, PAUSED),
+            panels.lines("Utilisation", "Bytes sent over the link's speed.", FABRIC, busiest, mean),
+            panels.lines("Queue depth", "The deepest queue of any port.", FABRIC, QUEUE),
+            panels.lines("Time paused", "The port that was paused for the largest share of the time.", FABRIC, PAUSED),
         ],
         [
-            views.lines("Back-pressure", "Over all ports. InfiniBand has no pauses.", FABRIC, PAUSE_FRAMES, WAIT),
-            views.lines("ECN marks", "Over all ports. A busy, healthy fabric marks all day.", FABRIC, ECN),
-            views.lines("Drops and errors", "Over all ports. A lossless fabric has none.", FABRIC, DROPS, ERRORS),
+            panels.lines("Back-pressure", "Over all ports. InfiniBand has no pauses.", FABRIC, PAUSE_FRAMES, WAIT),
+            panels.lines("ECN marks", "Over all ports. A busy, healthy fabric marks all day.", FABRIC, ECN),
+            panels.lines("Drops and errors", "Over all ports. A lossless fabric has none.", FABRIC, DROPS, ERRORS),
         ],
     ]
 
@@ -55,7 +55,7 @@ def _totals() -> list[list[Json]]:
 def _worst_ports() -> Json:
     detail = ("This port in detail", common.link("fabric", device="Device", port="Port"))
     columns = [text("device", "Device"), text("port", "Port", link=detail), text("peer", "Peer")]
-    return views.table(
+    return panels.table(
         "Worst ports",
         "Means over the time range. The most paused port is usually a victim: the origin pauses its peer and is not "
         "paused itself.",
@@ -67,13 +67,13 @@ def _worst_ports() -> Json:
 
 def _balance() -> list[Json]:
     return [
-        views.lines_by_series(
+        panels.lines_by_series(
             "Balance across rails",
             "What a mean NIC of each rail sends. Rails should carry the same. It needs cabling with rails.",
             Query("rails"),
             Column("tx_gbps", "Sent", unit=GBPS),
         ),
-        views.lines_by_series(
+        panels.lines_by_series(
             "Balance across uplinks",
             "A switch's busiest uplink over its mean uplink, for the most uneven ones. 1 is even. It needs cabling.",
             Query("uplinks", chosen("device")),
@@ -88,12 +88,14 @@ def _one_port() -> list[list[Json]]:
     resent = Column("retransmits_per_second", "Retransmits", unit=PER_SECOND)
     return [
         [
-            views.lines_by_series("Traffic", "Both directions, and the link's speed.", PORT, sent, received, speed),
-            views.lines_by_series("Pauses", "Pauses received, and pauses sent.", PORT, PAUSED, PAUSING),
-            views.lines_by_series("Queue", "Its deepest queue.", PORT, QUEUE),
+            panels.lines_by_series("Traffic", "Both directions, and the link's speed.", PORT, sent, received, speed),
+            panels.lines_by_series("Pauses", "Pauses received, and pauses sent.", PORT, PAUSED, PAUSING),
+            panels.lines_by_series("Queue", "Its deepest queue.", PORT, QUEUE),
         ],
         [
-            views.lines_by_series("Congestion", "Signs of a full queue, here or ahead.", PORT, ECN, PAUSE_FRAMES, WAIT),
-            views.lines_by_series("Losses", "Errors show at the link's receiving end.", PORT, DROPS, ERRORS, resent),
+            panels.lines_by_series(
+                "Congestion", "Signs of a full queue, here or ahead.", PORT, ECN, PAUSE_FRAMES, WAIT
+            ),
+            panels.lines_by_series("Losses", "Errors show at the link's receiving end.", PORT, DROPS, ERRORS, resent),
         ],
     ]

@@ -1,6 +1,6 @@
 """Tailwatch itself."""
 
-from tailwatch_dashboards import views
+from tailwatch_dashboards import panels
 from tailwatch_dashboards.boards.common import RATIO
 from tailwatch_dashboards.layout import dashboard
 from tailwatch_dashboards.queries import Column, Json, Query, text
@@ -32,28 +32,28 @@ STORE = (
 
 
 def build() -> Json:
-    numbers = [[views.number(about, Query("service"), column) for column, about in line] for line in (LAG, STORE)]
+    numbers = [[panels.number(about, Query("service"), column) for column, about in line] for line in (LAG, STORE)]
     reporting = [
-        views.lines(
+        panels.lines(
             "Ports reporting",
             "Ports and queues with a sample. A step down is a lost collector or switch.",
             Query("reporting"),
             Column("port_series", "Ports and queues"),
         ),
-        views.lines(
+        panels.lines(
             "Ranks reporting",
             "The share of each collective's ranks whose record arrived.",
             Query("reporting"),
             Column("ranks_reported_share", "Ranks reported", unit=RATIO),
         ),
     ]
-    gaps = views.table(
+    gaps = panels.table(
         "Coverage gaps",
         "What is not measured, mapped or in time, each with its fix.",
         Query("gaps"),
         [text("kind", "Kind"), text("device", "Device"), text("message", "Gap"), text("fix", "Fix")],
     )
-    sources = views.table(
+    sources = panels.table(
         "Sources",
         "Those silent for longest. Lag runs from a source's newest sample to its arrival; a wrong clock shows there.",
         Query("sources"),
@@ -64,7 +64,7 @@ def build() -> Json:
             Column("lag_seconds", "Lag", unit="s", limits=(30, 300)),
         ],
     )
-    rejects = views.table(
+    rejects = panels.table(
         "Rejects",
         "Rows that were set aside within the time range, by where they came from.",
         Query("rejects"),

@@ -1,6 +1,6 @@
 """GPU idle time against network events, on one time axis."""
 
-from tailwatch_dashboards import views
+from tailwatch_dashboards import panels
 from tailwatch_dashboards.boards import common, fabric
 from tailwatch_dashboards.boards.common import RATIO
 from tailwatch_dashboards.layout import ANNOTATIONS, dashboard
@@ -12,32 +12,32 @@ FABRIC = Query("fabric")
 
 def build() -> Json:
     stack = [
-        views.lines_by_series(
+        panels.lines_by_series(
             "GPU idle time",
             "The share of time in which the streaming multiprocessors were not active. Utilisation cannot show this: "
             "a GPU that waits in a collective reads 100%.",
             GPUS,
             Column("sm_idle", "SMs idle", unit=RATIO),
         ),
-        views.lines_by_series(
+        panels.lines_by_series(
             "GPUs in collectives",
             "The mean number of a job's ranks that are inside a collective. It needs no GPU telemetry.",
             Query("collectives", {"by": "job", **chosen("job")}),
             Column("ranks_in_collectives", "Ranks in collectives"),
         ),
         common.tail_by_job(),
-        views.lines_by_series(
+        panels.lines_by_series(
             "Events in progress",
             "Conditions on ports and GPUs, by kind. One that lines up with no idle time slowed no job.",
             Query("event-counts"),
             Column("count", "Events"),
             stacked=True,
         ),
-        views.lines(
+        panels.lines(
             "Time paused", "The port that was paused for the largest share of the time.", FABRIC, fabric.PAUSED
         ),
-        views.lines("Drops and errors", "Over all ports.", FABRIC, fabric.DROPS, fabric.ERRORS),
-        views.lines_by_series(
+        panels.lines("Drops and errors", "Over all ports.", FABRIC, fabric.DROPS, fabric.ERRORS),
+        panels.lines_by_series(
             "Cross-check",
             "High utilisation with low tensor activity is waiting, not work.",
             GPUS,

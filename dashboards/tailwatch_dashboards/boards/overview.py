@@ -1,6 +1,6 @@
 """Is anything slow now?"""
 
-from tailwatch_dashboards import views
+from tailwatch_dashboards import panels
 from tailwatch_dashboards.boards import common
 from tailwatch_dashboards.layout import dashboard
 from tailwatch_dashboards.queries import Column, Json, Query, chosen, text
@@ -11,27 +11,27 @@ HOURS = Column("lost_gpu_hours", "GPU-hours lost")
 
 def build() -> Json:
     now = [
-        views.number(
+        panels.number(
             "Slowdowns that have not ended.", SUMMARY, Column("open_incidents", "Open incidents", limits=(1, 1))
         ),
-        views.number(
+        panels.number(
             "Collective duration over its baseline, in the worst open incident. A hang has no such figure.",
             SUMMARY,
             Column("worst_slowdown", "Worst slowdown", unit=common.TIMES, limits=common.SLOWDOWN_LIMITS),
             no_value="none",
         ),
-        views.number("Time in collectives above the baseline, within the time range, counted once.", SUMMARY, HOURS),
-        views.number(
+        panels.number("Time in collectives above the baseline, within the time range, counted once.", SUMMARY, HOURS),
+        panels.number(
             "Changes in the time range that made collectives slower.",
             SUMMARY,
             Column("regressions", "Regressions", limits=(1, 1)),
         ),
-        views.number(
+        panels.number(
             "Dead, corrupting or storming links and failing GPUs, now, even where no job suffers yet.",
             SUMMARY,
             Column("harmful_events", "Harmful events", limits=(1, 5)),
         ),
-        views.number(
+        panels.number(
             "The age of the newest sample. When it is old, no incident does not mean all is well.",
             SUMMARY,
             Column("data_age_seconds", "Data age", unit="s", limits=(60, 300)),
@@ -39,7 +39,7 @@ def build() -> Json:
         ),
     ]
     lost = [
-        views.bars(
+        panels.bars(
             f"GPU-hours lost by {by}",
             f"The incidents' cost within the time range, by {by}.",
             Query("lost", {"by": by, **chosen("job")}),
@@ -48,7 +48,7 @@ def build() -> Json:
         )
         for by in ("cause", "job", "device")
     ]
-    steps = views.lines_by_series(
+    steps = panels.lines_by_series(
         "Step and request time",
         "The median and the tail of what jobs report as steps and requests.",
         Query("timings", chosen("job")),

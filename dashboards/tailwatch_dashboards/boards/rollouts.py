@@ -1,6 +1,6 @@
 """Did a change make the tail worse?"""
 
-from tailwatch_dashboards import views
+from tailwatch_dashboards import panels
 from tailwatch_dashboards.boards import common
 from tailwatch_dashboards.boards.common import MICROSECONDS, TIMES, VERDICT_COLOURS
 from tailwatch_dashboards.layout import dashboard
@@ -16,7 +16,7 @@ VERDICT = text("verdict", "Verdict", colours=VERDICT_COLOURS)
 
 def build() -> Json:
     before_and_after = [
-        views.bars(
+        panels.bars(
             f"{name} before and after, by size",
             f"The {name} duration of each job, operation and size that the change touched.",
             Query(GROUPS.route, {**GROUPS.params, "role": "changed"}),
@@ -26,7 +26,7 @@ def build() -> Json:
         )
         for name in ("p50", "p99")
     ]
-    canary = views.bars(
+    canary = panels.bars(
         "Canary against control",
         "After over before, for the changed hosts and for untouched ones in the same hours. If both moved, the "
         "change is not the cause. A fleet-wide change has no control.",
@@ -56,7 +56,9 @@ def _verdicts() -> Json:
         text("summary", "Summary"),
         text("id", "id", hidden=True),
     ]
-    return views.table("Verdicts", "Newest first, with the worst group's ratios.", Query("verdicts"), columns, height=8)
+    return panels.table(
+        "Verdicts", "Newest first, with the worst group's ratios.", Query("verdicts"), columns, height=8
+    )
 
 
 def _groups() -> Json:
@@ -74,6 +76,6 @@ def _groups() -> Json:
         Column("n_before", "Before"),
         Column("n_after", "After"),
     ]
-    return views.table(
+    return panels.table(
         "Groups", "Like compared with like, with the interval and the collectives counted.", GROUPS, columns
     )

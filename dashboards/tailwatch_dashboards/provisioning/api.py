@@ -1,21 +1,26 @@
 """Provisioning through Grafana's HTTP API. A second run writes nothing."""
 
+import hashlib
+import json
+import re
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 from tailwatch_dashboards.boards import dashboards
 from tailwatch_dashboards.options import GrafanaOptions
-from tailwatch_dashboards.provisioning import stamps
+from tailwatch_dashboards.provisioning.base import FOLDER_UID, NAME, Action, ProvisionError, Report, Step, datasource
 from tailwatch_dashboards.provisioning.connection import Connection, RefusedError
-from tailwatch_dashboards.provisioning.datasource import FOLDER_UID, NAME, datasource
-from tailwatch_dashboards.provisioning.report import Action, ProvisionError, Report, Step
 from tailwatch_dashboards.queries import INFINITY, Json
 
 # Older releases answer 412 where current ones answer 409.
 CONFLICT = (409, 412)
 FROM_FILES = "Grafana loads it from a provisioning file"
 Outcome = tuple[Action, str | None]
+
+# A tag that records a dashboard's digest and the version that its save made. The dashboard is unedited if either still
+# holds: Grafana may fill in defaults without a new version, and a move or a restore makes a version without an edit.
+STAMP = re.compile(r"build-(?P<digest>[0-9a-f]{10})-v(?P<version>\d+)")
 
 
 def provision(options: GrafanaOptions, read_token: str | None = None, *, dry_run: bool = False) -> Report:
@@ -105,16 +110,16 @@ class _Installer:
     def dashboard(self, wanted: Json, overwrite: bool) -> Outcome:
         found = self._grafana.find("read a dashboard", self._api.dashboard.get_dashboard, wanted["uid"])
         stored, meta = (found["dashboard"], found.get("meta", {})) if found else ({}, {})
-        if found and stamps.is_current(stored, wanted):
+        if found and _is_current(stored, wanted):
             return "unchanged", None
         if meta.get("provisioned"):
             return "kept", FROM_FILES
-        if found and stamps.is_edited(stored) and not overwrite:
+        if found and _is_edited(stored) and not overwrite:
             return "kept", "it was edited in Grafana; --overwrite replaces it"
         version = stored.get("version", 0)
         body = {
             # With the version that was read, Grafana refuses the save if someone has edited it meanwhile.
-            "dashboard": stamps.stamped(wanted, version + 1) | {"version": version},
+            "dashboard": _stamped(wanted, version + 1) | {"version": version},
             "folderUid": meta.get("folderUid", FOLDER_UID),
             "overwrite": overwrite,
             "message": "Provisioned by Tailwatch",
@@ -130,3 +135,29 @@ class _Installer:
     def _write(self, doing: str, request: Callable[..., Any], *arguments: Any) -> None:
         if not self._dry_run:
             self._grafana.call(doing, request, *arguments)
+
+
+def _stamped(board: Json, version: int) -> Json:
+    return board | {"tags": [*board["tags"], f"build-{_digest(board)}-v{version}"]}
+
+
+def _is_edited(stored: Json) -> bool:
+    stamp = _stamp(stored)
+    return not stamp or (stamp["digest"] != _digest(stored) and int(stamp["version"]) != stored.get("version"))
+
+
+def _is_current(stored: Json, wanted: Json) -> bool:
+    if _digest(stored) == _digest(wanted):
+        return True
+    stamp = _stamp(stored)
+    return stamp is not None and stamp["digest"] == _digest(wanted) and not _is_edited(stored)
+
+
+def _stamp(board: Json) -> re.Match[str] | None:
+    return next(filter(None, map(STAMP.fullmatch, board.get("tags") or [])), None)
+
+
+def _digest(board: Json) -> str:
+    content = {key: value for key, value in board.items() if key not in ("id", "version")}
+    content["tags"] = [tag for tag in board.get("tags") or [] if not STAMP.fullmatch(tag)]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:10]

@@ -11,8 +11,7 @@ from niquests import exceptions as network
 from pydantic import SecretStr
 
 from tailwatch_dashboards.options import GrafanaOptions
-from tailwatch_dashboards.provisioning.addresses import parse_address
-from tailwatch_dashboards.provisioning.report import ProvisionError, UnreachableError
+from tailwatch_dashboards.provisioning.base import ProvisionError, UnreachableError, parse_address
 
 SUB_PATH_HINT = "If Grafana is served under a sub-path, add it to the address, as in https://host/grafana."
 PROXY_HINT = "If a login proxy stands before Grafana, use an address that bypasses it, or let /api/ through."

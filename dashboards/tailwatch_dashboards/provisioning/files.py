@@ -7,8 +7,7 @@ import yaml
 
 from tailwatch_dashboards.boards import dashboards
 from tailwatch_dashboards.options import GrafanaOptions
-from tailwatch_dashboards.provisioning.datasource import FOLDER_UID, datasource
-from tailwatch_dashboards.provisioning.report import Action, Report, Step
+from tailwatch_dashboards.provisioning.base import FOLDER_UID, Action, Report, Step, datasource
 
 GRAFANA_PROVISIONING = "/etc/grafana/provisioning"
 # Grafana fills this in from its own environment, so the token itself is in no file.

@@ -1,5 +1,4 @@
-"""The stored alerts. The monitor revises what they say, people acknowledge and silence them, and neither undoes
-the other."""
+"""The stored alerts. A revision by the monitor keeps what people did to them: acknowledgements and silences."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -63,7 +62,7 @@ class Ledger:
                 self._put([_carried_over(draft, stored.get(draft.id)) for draft in drafts])
 
     def withdraw(self, alerts: Sequence[Alert], end: datetime) -> None:
-        """An alert that may have paged someone stays, to say why. Any other never was."""
+        """An alert that may have paged someone is resolved with the reason. Any other is deleted."""
         unlinked: dict[str, object] = {"members": [], "incident_id": None, "regression_id": None}
         reason = "Withdrawn: later data showed it to be no fault, or part of another alert."
         self.save([a.resolved(a.end or end, reason).model_copy(update=unlinked) for a in alerts if a.live])

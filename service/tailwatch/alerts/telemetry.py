@@ -15,7 +15,7 @@ from tailwatch_pipelines.records import FLAG, INTEGER, REAL, TEXT, TIME
 from tailwatch_pipelines.wording import listed, moment
 
 STREAMS_KEY = "alerts/streams"
-# A loss is over as soon as it is known; this long gives Alertmanager's grouping and a person time to see it.
+# Expired messages are a past event, so their alert fires only for long enough to be seen.
 KAFKA_LOSS_FIRES = timedelta(hours=1)
 
 # A source streams once it has brought newer data this many times, over this long. Loading files does neither.

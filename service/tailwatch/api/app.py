@@ -17,9 +17,8 @@ from starlette.requests import ClientDisconnect
 
 from tailwatch.api import routes
 from tailwatch.api.access import AccessControl
-from tailwatch.api.dependencies import Problem
+from tailwatch.api.dependencies import Problem, status_and_headers
 from tailwatch.api.limits import RequestLimits
-from tailwatch.api.receiving import status_and_headers
 from tailwatch.errors import OverloadedError
 from tailwatch.service import Service
 from tailwatch.supervision import Task, running

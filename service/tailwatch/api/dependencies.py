@@ -1,4 +1,4 @@
-"""What routes share: the service, a time range and paging."""
+"""What routes share: the service, a time range, paging and errors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +7,17 @@ from typing import Annotated, Any, Generic, TypeVar
 from fastapi import Depends, HTTPException, Query, Request
 from pydantic import BaseModel
 
+from tailwatch.errors import OverloadedError
 from tailwatch.service import Service
 from tailwatch.spans import span_between
 from tailwatch.store.results import Item as Result
+from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.history import Span
 
 Item = TypeVar("Item")
 
 MAX_PAGE = 10_000
+RETRY_AFTER_SECONDS = 5
 
 
 class Page(BaseModel, Generic[Item]):
@@ -38,6 +41,22 @@ class Paging:
     ) -> Page[Result]:
         items, cursor = service.store.results.page(kind, model, span, cursor=self.cursor, limit=self.limit, keep=keep)
         return Page(items=items, next=cursor)
+
+
+class UnsupportedError(InputError):
+    """A content type or encoding that is not read. The 415 makes some senders fall back to one that is."""
+
+
+def status_and_headers(error: Exception) -> tuple[int, dict[str, str]]:
+    if isinstance(error, OverloadedError):
+        return 503, {"Retry-After": str(RETRY_AFTER_SECONDS)}
+    return 415 if isinstance(error, UnsupportedError) else 413 if isinstance(error, LimitError) else 400, {}
+
+
+def body_of(*media_types: str) -> dict[str, Any]:
+    """For OpenAPI."""
+    content = {media_type: {"schema": {"type": "string", "format": "binary"}} for media_type in media_types}
+    return {"requestBody": {"content": content}}
 
 
 NOT_FOUND: dict[int | str, dict[str, Any]] = {404: {"model": Problem}}
@@ -64,3 +83,4 @@ async def _span(
 ServiceDep = Annotated[Service, Depends(_service)]
 SpanDep = Annotated[Span, Depends(_span)]
 PagingDep = Annotated[Paging, Depends()]
+Name = Annotated[str | None, Query(max_length=1024)]

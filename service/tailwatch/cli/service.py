@@ -62,22 +62,22 @@ def demo(
 
     Example: `tailwatch demo --port 8480`
     """
-    from tailwatch.demo import destinations
+    from tailwatch.demo import feed
 
     if (url and kafka) or ((url or kafka) and (port or host)):
         raise typer.BadParameter("give one of --url, --kafka, or the demo's own --host and --port")
-    with destinations.demo_folder(data) as folder:
+    with feed.demo_folder(data) as folder:
         if url or kafka:
             say("Feeding a simulated cluster's telemetry. Stop with Ctrl-C.")
-            feed = destinations.feed_url(url, folder) if url else destinations.feed_kafka(str(kafka), topic, folder)
-            destinations.until_stopped(feed)
+            sending = feed.feed_url(url, folder) if url else feed.feed_kafka(str(kafka), topic, folder)
+            feed.until_stopped(sending)
             return
         from tailwatch import server
         from tailwatch.config import load_settings
 
         settings = load_settings(config, data=folder, host=host, port=port)
         say(f"A simulated cluster of 48 GPUs is starting at {settings.url}/ (Ctrl-C stops it).")
-        server.serve(settings, extra_tasks={"demo": destinations.feed_service})
+        server.serve(settings, extra_tasks={"demo": feed.feed_service})
 
 
 def worker(
@@ -126,8 +126,8 @@ def provision(
 
     from tailwatch.config import load_settings
     from tailwatch.grafana import options_of, provision_configured
+    from tailwatch_dashboards.provisioning.base import ProvisionError
     from tailwatch_dashboards.provisioning.files import write_files
-    from tailwatch_dashboards.provisioning.report import ProvisionError
 
     given = {
         "url": grafana,

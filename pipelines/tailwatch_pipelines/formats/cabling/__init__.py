@@ -1,12 +1,12 @@
 """Cabling and job placement. Formats are tried in this order."""
 
 from tailwatch_pipelines.formats.base import Format
-from tailwatch_pipelines.formats.cabling import dot, gpu_topology, iblinkinfo, ibnetdiscover, lldp, netbox, sacct
+from tailwatch_pipelines.formats.cabling import dot, gpu_topology, infiniband, lldp, netbox, sacct
 
 FORMATS: tuple[Format, ...] = (
-    ibnetdiscover.TOPOLOGY,
-    ibnetdiscover.PORTS,
-    iblinkinfo.FORMAT,
+    infiniband.IBNETDISCOVER,
+    infiniband.IBNETDISCOVER_PORTS,
+    infiniband.IBLINKINFO,
     lldp.FORMAT,
     dot.FORMAT,
     netbox.FORMAT,

@@ -1,12 +1,10 @@
 """Switch, NIC and GPU counters. Formats are tried in this order."""
 
 from tailwatch_pipelines.formats.base import Format
-from tailwatch_pipelines.formats.counters.ethtool import ETHTOOL
 from tailwatch_pipelines.formats.counters.gnmic import GNMIC_EVENT, GNMIC_JSON
-from tailwatch_pipelines.formats.counters.ibdev2netdev import IBDEV2NETDEV
+from tailwatch_pipelines.formats.counters.host_tools import ETHTOOL, IBDEV2NETDEV, PERFQUERY
 from tailwatch_pipelines.formats.counters.line_protocol import LINE_PROTOCOL
 from tailwatch_pipelines.formats.counters.otlp import OTLP, OTLP_JSON
-from tailwatch_pipelines.formats.counters.perfquery import PERFQUERY
 from tailwatch_pipelines.formats.counters.prometheus_text import PROMETHEUS_TEXT
 from tailwatch_pipelines.formats.counters.remote_write import REMOTE_WRITE
 from tailwatch_pipelines.formats.counters.sonic import SONIC

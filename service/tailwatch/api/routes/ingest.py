@@ -8,9 +8,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ValidationError
 
-from tailwatch.api.dependencies import NOT_FOUND, Page, PagingDep, ServiceDep, or_404
+from tailwatch.api.dependencies import NOT_FOUND, Name, Page, PagingDep, ServiceDep, body_of, or_404
 from tailwatch.api.limits import telemetry_body
-from tailwatch.api.receiving import body_of
 from tailwatch.ingest.batching import Receipt
 from tailwatch.ingest.loading import replay_rejects
 from tailwatch_pipelines.errors import InputError
@@ -18,8 +17,6 @@ from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.formats.options import ReadOptions
 
 router = APIRouter(tags=["ingest"])
-
-Name = Annotated[str | None, Query(max_length=1024)]
 
 
 @router.post("/api/v1/ingest", openapi_extra=body_of("application/octet-stream"), responses={400: {"model": Receipt}})

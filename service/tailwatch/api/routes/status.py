@@ -15,7 +15,7 @@ from tailwatch.grafana import provision_configured
 from tailwatch.series.exposition import ServiceCollector
 from tailwatch.store.layout import FORMAT_VERSION
 from tailwatch.store.sources import Source
-from tailwatch_dashboards.provisioning.report import ProvisionError, Report
+from tailwatch_dashboards.provisioning.base import ProvisionError, Report
 from tailwatch_pipelines.records import RecordName
 
 router = APIRouter(tags=["service"])

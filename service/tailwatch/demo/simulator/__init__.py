@@ -9,8 +9,17 @@ It is a fluid model: flows share the links that they cross. It simulates no pack
 """
 
 from tailwatch.demo.simulator.engine import Simulator
-from tailwatch.demo.simulator.scenario import Collective, Fabric, Fault, Job, Rollout, Sampling, Scenario
-from tailwatch.demo.simulator.workloads import churning_jobs, steady_jobs
+from tailwatch.demo.simulator.scenario import (
+    Collective,
+    Fabric,
+    Fault,
+    Job,
+    Rollout,
+    Sampling,
+    Scenario,
+    churning_jobs,
+    steady_jobs,
+)
 
 __all__ = [
     "Collective",

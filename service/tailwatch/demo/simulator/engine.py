@@ -2,26 +2,27 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
 import numpy as np
 import polars as pl
 
-from tailwatch.demo.simulator import paperwork
-from tailwatch.demo.simulator.counters import PortCounters
-from tailwatch.demo.simulator.gpus import sample_gpus
-from tailwatch.demo.simulator.network import Network, Traffic
-from tailwatch.demo.simulator.routing import route
-from tailwatch.demo.simulator.scenario import Fault, Job, Rollout, Scenario
-from tailwatch.demo.simulator.steps import Conditions
-from tailwatch.demo.simulator.training import Rows, Training
+from tailwatch.demo.simulator.counters import PortCounters, sample_gpus
+from tailwatch.demo.simulator.network import Network, Traffic, route
+from tailwatch.demo.simulator.scenario import NEVER, Fault, Job, Rollout, Scenario
+from tailwatch.demo.simulator.training import Conditions, Rows, Training
 from tailwatch.demo.simulator.wiring import Floats, Wiring
 from tailwatch_pipelines.records import RECORDS, TIME, RecordName, Records, concat_records
 
 # A block is as long as it can be, up to these, since its fixed cost is what slows a small cluster.
 BLOCK_GPU_SECONDS = 200_000
 LONGEST_BLOCK_SECONDS = 600.0
+
+# Rows of a record, with a column `due` for the time at which each is reported.
+Pending = tuple[RecordName, pl.DataFrame]
+
+FIRST_VERSIONS = {"firmware": "28.39.2048", "driver": "570.124.06", "nccl": "2.27.5"}
 
 
 class Simulator:
@@ -42,8 +43,8 @@ class Simulator:
         self._lost: dict[str, float] = {}
         self._edges: list[float] = []
         self._networks: tuple[Network, Network] | None = None
-        self._pending: list[tuple[RecordName, pl.DataFrame]] = []
-        self._hold([("links", self.wiring.links.with_columns(due=0.0)), *paperwork.first_settings(self.wiring)])
+        self._pending: list[Pending] = []
+        self._hold([("links", self.wiring.links.with_columns(due=0.0)), *_first_settings(self.wiring)])
         self.schedule(*scenario.jobs, *scenario.faults, *scenario.rollouts)
 
     def schedule(self, *events: Job | Fault | Rollout) -> None:
@@ -53,14 +54,14 @@ class Simulator:
             edges = [event.start, event.end]
             if isinstance(event, Job):
                 self._trainings.append(Training(event, self.wiring, self.scenario.seed))
-                self._hold(paperwork.placements(event, self.wiring))
+                self._hold(_placements(event, self.wiring))
                 edges += [time for time, _ in event.later_mixes]
             elif isinstance(event, Fault):
                 self._faults.append(event)
                 edges += event.steps()
             else:
                 self._rollouts.append(event)
-                self._hold(paperwork.rollout_records(event, self.wiring))
+                self._hold(_rollout_records(event, self.wiring))
             for edge in edges:
                 heapq.heappush(self._edges, edge)
 
@@ -196,7 +197,7 @@ class Simulator:
         keys = [key for key in network.traffic if key[0] == training.job.name]
         return Conditions(compute, {key[1]: network.stretch(key) * slower for key in keys}, stall)
 
-    def _hold(self, frames: Iterable[tuple[RecordName, pl.DataFrame]]) -> None:
+    def _hold(self, frames: Iterable[Pending]) -> None:
         origin_us = round(self.scenario.start.timestamp() * 1e6)
         for name, frame in frames:
             if not frame.is_empty():
@@ -207,3 +208,46 @@ class Simulator:
 
 def _sample_times(start: float, end: float, interval: float) -> Floats:
     return np.arange(math.ceil(start / interval), math.ceil(end / interval), dtype=np.float64) * interval
+
+
+def _first_settings(wiring: Wiring) -> Iterator[Pending]:
+    for key, value in FIRST_VERSIONS.items():
+        yield _settings(wiring.host_names, 0.0, key, value)
+    if wiring.fabric.transport == "roce":
+        yield _settings(wiring.ports["device"].unique(maintain_order=True), 0.0, "pfc_priorities", "3")
+
+
+def _placements(job: Job, wiring: Wiring) -> Iterator[Pending]:
+    """Like a scheduler: an open placement when the job starts, and the same with its end when it ends."""
+    rows = pl.DataFrame({"host": wiring.host_names.gather(list(job.hosts))}).with_columns(
+        job=pl.lit(job.name), start=pl.lit(float(job.start))
+    )
+    yield "placements", rows.with_columns(due="start")
+    if job.end != NEVER:
+        yield "placements", rows.with_columns(end=pl.lit(float(job.end)), due=pl.lit(float(job.end)))
+
+
+def _rollout_records(rollout: Rollout, wiring: Wiring) -> Iterator[Pending]:
+    hosts: Sequence[int] = range(wiring.fabric.hosts) if rollout.hosts is None else rollout.hosts
+    names = wiring.host_names.gather(list(hosts))
+    scope = "*" if rollout.hosts is None else " ".join(names)
+    for time, old, new in ((rollout.start, rollout.old, rollout.new), (rollout.end, rollout.new, rollout.old)):
+        if time != NEVER and rollout.in_settings:
+            yield _settings(names, time, rollout.kind, new)
+        if time != NEVER and rollout.announced:
+            row = {
+                "time": float(time),
+                "due": float(time),
+                "kind": rollout.kind,
+                "scope": scope,
+                "from": old,
+                "to": new,
+            }
+            yield "changes", pl.DataFrame([row])
+
+
+def _settings(devices: pl.Series, time: float, key: str, value: str) -> Pending:
+    when = pl.lit(float(time))
+    return "settings", devices.to_frame("device").with_columns(
+        time=when, due=when, key=pl.lit(key), value=pl.lit(value)
+    )

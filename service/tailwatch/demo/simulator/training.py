@@ -1,4 +1,7 @@
-"""One running job: its collectives and timings, and the work that the counters then show."""
+"""One running job: the timing of its steps, its records, and the work that the counters then show.
+
+Arrays are by step and rank. Within a step, times are seconds since it began.
+"""
 
 import math
 import zlib
@@ -8,15 +11,116 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from tailwatch.demo.simulator import steps
-from tailwatch.demo.simulator.progress import Progress
-from tailwatch.demo.simulator.routing import gpus_of, is_ring
-from tailwatch.demo.simulator.scenario import Collective, Job
-from tailwatch.demo.simulator.steps import Conditions, Timing
+from tailwatch.demo.simulator.network import gpus_of, is_ring
+from tailwatch.demo.simulator.scenario import Collective, Fabric, Job
 from tailwatch.demo.simulator.wiring import Floats, Ints, Wiring
+
+PAYLOAD_SHARE = 0.92
+HOP_LATENCY_SECONDS = 8e-6
+# The share of collectives that a rollout with a bad tail stalls.
+STALLED_SHARE = 1 / 16
 
 # The host's own work between two steps, as a share of the compute time.
 BETWEEN_STEPS = 0.02
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """By rank: factors on compute, on transfers (by `is_ring`), and what a stall adds to a transfer."""
+
+    compute: Floats
+    stretch: dict[bool, Floats]
+    stall: Floats
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The chance in one collective of each step, drawn apart from the faults so that their cost can be measured."""
+
+    compute_seconds: Floats
+    # By step and communicator.
+    transfer_seconds: Floats
+    stalls: Floats
+    exit_seconds: Floats
+
+
+@dataclass(frozen=True)
+class Timing:
+    entered: Floats
+    finished: Floats
+    computed: Floats
+
+
+def communicators(collective: Collective, fabric: Fabric) -> int:
+    return fabric.gpus_per_host if is_ring(collective) else 1
+
+
+def wire_bytes(collective: Collective, nranks: int) -> float:
+    """What each rank sends."""
+    return collective.bytes * (nranks - 1) / nranks * (2 if collective.op == "AllReduce" else 1)
+
+
+def ideal_seconds(collective: Collective, ranks: int, fabric: Fabric) -> float:
+    nranks = ranks // communicators(collective, fabric)
+    bytes_per_second = fabric.speed_gbps * 1e9 / 8 * fabric.planes * PAYLOAD_SHARE
+    return wire_bytes(collective, nranks) / bytes_per_second + HOP_LATENCY_SECONDS * nranks
+
+
+def draw_noise(
+    random: np.random.Generator, compute_seconds: Floats, transfer_seconds: Floats, ranks: int, comms: int
+) -> Noise:
+    """Small jitter everywhere, and heavy tails: a rank that collects garbage, a transfer that meets a burst."""
+    steps = len(compute_seconds)
+    compute = compute_seconds[:, None] * (1 + 0.006 * random.standard_exponential((steps, ranks)))
+    late = np.flatnonzero(random.random(steps) < 0.01)
+    compute[late, random.integers(ranks, size=len(late))] *= 1 + 0.15 * random.pareto(2.5, len(late))
+    bursts = (random.random((steps, comms)) < 0.04) * 0.12 * random.pareto(2.5, (steps, comms))
+    transfer = transfer_seconds[:, None] * (random.lognormal(0, 0.015, (steps, comms)) + bursts)
+    stalls = (random.random((steps, comms)) < STALLED_SHARE) * random.uniform(0.7, 1.3, (steps, comms))
+    return Noise(compute, transfer, stalls, 0.004 * transfer_seconds[:, None] * random.random((steps, ranks)))
+
+
+def time_steps(mix: tuple[Collective, ...], noises: list[Noise], conditions: Conditions) -> list[Timing]:
+    """A transfer begins at the last arrival, and runs at the pace of the communicator's slowest flow."""
+    timings: list[Timing] = []
+    for collective, noise in zip(mix, noises, strict=True):
+        steps, comms = noise.transfer_seconds.shape
+        computed = noise.compute_seconds * conditions.compute
+        entered = timings[-1].finished + computed if timings else computed
+        stretch = conditions.stretch[is_ring(collective)].reshape(-1, comms).max(axis=0)
+        stall = conditions.stall.reshape(-1, comms).max(axis=0)
+        transfer = noise.transfer_seconds * stretch * (1 + noise.stalls * stall)
+        done = entered.reshape(steps, -1, comms).max(axis=1) + transfer
+        timings.append(Timing(entered, np.tile(done, entered.shape[1] // comms) + noise.exit_seconds, computed))
+    return timings
+
+
+class Progress:
+    """Several totals, each growing evenly from one known time to the next."""
+
+    def __init__(self, start: float, width: int) -> None:
+        self._times: Floats = np.array([start - 1.0, start])
+        self._totals: Floats = np.zeros((2, width))
+
+    def extend(self, starts: Floats, ends: Floats, amounts: Floats) -> None:
+        """Add each row of `amounts` between its start and its end."""
+        after = self._totals[-1] + np.cumsum(amounts, axis=0)
+        totals = np.stack([after - amounts, after], axis=1).reshape(-1, amounts.shape[1])
+        self._times = np.concatenate([self._times, np.stack([starts, ends], axis=1).ravel()])
+        self._totals = np.concatenate([self._totals, totals])
+
+    def between(self, starts: Floats, ends: Floats) -> Floats:
+        return np.asarray(np.maximum(self._at(ends) - self._at(starts), 0.0))
+
+    def forget_before(self, time: float) -> None:
+        first = max(0, int(np.searchsorted(self._times, time)) - 2)
+        self._times, self._totals = self._times[first:], self._totals[first:]
+
+    def _at(self, times: Floats) -> Floats:
+        position = np.interp(times, self._times, np.arange(len(self._times)))
+        index = np.minimum(position.astype(np.int64), len(self._times) - 2)
+        before, after = self._totals[index], self._totals[index + 1]
+        return np.asarray(before + (after - before) * (position - index)[:, None])
 
 
 @dataclass(frozen=True)
@@ -49,7 +153,7 @@ class Training:
         seconds: dict[bool, float] = {}
         for collective in self.job.mix_at(time):
             ring = is_ring(collective)
-            seconds[ring] = seconds.get(ring, 0.0) + steps.ideal_seconds(collective, len(self.gpus), self._fabric)
+            seconds[ring] = seconds.get(ring, 0.0) + ideal_seconds(collective, len(self.gpus), self._fabric)
         return {ring: part / (self.job.compute_seconds + sum(seconds.values())) for ring, part in seconds.items()}
 
     def run(self, start: float, end: float, conditions: Conditions, healthy: Conditions | None) -> Rows:
@@ -59,7 +163,7 @@ class Training:
             return Rows([], [])
         mix = self.job.mix_at(start)
         noises = self._draw(mix, math.ceil((end - self._clock) / self.job.compute_seconds))
-        timings = steps.time_steps(mix, noises, conditions)
+        timings = time_steps(mix, noises, conditions)
         lengths = timings[-1].finished.max(axis=1) + BETWEEN_STEPS * self.job.compute_seconds
         pauses = self._checkpoint_seconds(len(lengths))
         ends = self._clock + np.cumsum(lengths + pauses)
@@ -68,7 +172,7 @@ class Training:
         timings = [Timing(one.entered[:count], one.finished[:count], one.computed[:count]) for one in timings]
         computed, waited = np.sum([one.computed for one in timings], axis=0), _in_collectives(timings)
         if healthy:
-            self.lost_gpu_seconds += (waited - _in_collectives(steps.time_steps(mix, noises, healthy))[:count]).sum()
+            self.lost_gpu_seconds += (waited - _in_collectives(time_steps(mix, noises, healthy))[:count]).sum()
         self.computing.extend(starts, starts + lengths, computed)
         self.communicating.extend(starts, starts + lengths, waited)
         self._note_traffic(mix, starts, timings)
@@ -86,8 +190,8 @@ class Training:
         frames: list[pl.DataFrame] = []
         if self.stalled_since is None:
             self.stalled_since, mix = self._clock, self.job.mix_at(start)[:1]
-            timings = steps.time_steps(mix, self._draw(mix, 1), healthy)
-            comms = steps.communicators(mix[0], self._fabric)
+            timings = time_steps(mix, self._draw(mix, 1), healthy)
+            comms = communicators(mix[0], self._fabric)
             (frame,) = self._collective_rows(mix, np.array([self._clock]), timings)
             frames = [frame.filter(~np.isin(np.arange(len(self.gpus)) % comms, stuck % comms))]
         self.lost_gpu_seconds += (end - self._clock) * len(self.gpus)
@@ -100,18 +204,18 @@ class Training:
         for progress in (*self.sent.values(), self.computing, self.communicating):
             progress.forget_before(time)
 
-    def _draw(self, mix: tuple[Collective, ...], count: int) -> list[steps.Noise]:
+    def _draw(self, mix: tuple[Collective, ...], count: int) -> list[Noise]:
         job, ranks = self.job, len(self.gpus)
         age = self._clock - job.start + np.arange(count) * job.compute_seconds * 2
         cold = np.clip(1 - age / job.warmup_seconds, 0, 1) if job.warmup_seconds else np.zeros(count)
         compute = job.compute_seconds / len(mix) * (1 + cold) * self._random.uniform(1, 1.02, count)
         return [
-            steps.draw_noise(
+            draw_noise(
                 self._random,
                 compute,
-                steps.ideal_seconds(collective, ranks, self._fabric) * (1 + 1.5 * cold),
+                ideal_seconds(collective, ranks, self._fabric) * (1 + 1.5 * cold),
                 ranks,
-                steps.communicators(collective, self._fabric),
+                communicators(collective, self._fabric),
             )
             for collective in mix
         ]
@@ -126,11 +230,11 @@ class Training:
         for ring, progress in self.sent.items():
             chosen = [(one, timing) for one, timing in zip(mix, timings, strict=True) if is_ring(one) == ring]
             if chosen:
-                nranks = len(self.gpus) // steps.communicators(chosen[0][0], self._fabric)
+                nranks = len(self.gpus) // communicators(chosen[0][0], self._fabric)
                 ends = np.stack([starts + timing.finished.max(axis=1) for _, timing in chosen], axis=1).ravel()
                 begins = np.stack([starts + timing.entered.min(axis=1) for _, timing in chosen], axis=1).ravel()
                 begins[1:] = np.maximum(begins[1:], ends[:-1])
-                sizes = np.tile([steps.wire_bytes(one, nranks) for one, _ in chosen], len(starts))
+                sizes = np.tile([wire_bytes(one, nranks) for one, _ in chosen], len(starts))
                 progress.extend(begins, ends, np.stack([sizes, ends - begins], axis=1))
 
     def _collective_rows(
@@ -142,7 +246,7 @@ class Training:
         earlier: Counter[tuple[bool, str]] = Counter()
         frames = []
         for collective, timing in zip(mix, timings, strict=True):
-            key, comms = (is_ring(collective), collective.op), steps.communicators(collective, self._fabric)
+            key, comms = (is_ring(collective), collective.op), communicators(collective, self._fabric)
             names = [f"{self._identity}/{key[0]}/{comm}" for comm in range(comms)]
             frame = shared.with_columns(
                 time=(starts[:, None] + timing.entered).ravel(),
