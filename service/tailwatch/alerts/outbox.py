@@ -12,7 +12,6 @@ from tailwatch.alerts.ledger import Ledger
 from tailwatch.alerts.model import Alert
 from tailwatch.alerts.wording import alert_id
 from tailwatch.options import AlertOptions, Webhook
-from tailwatch.store.state import write_state
 from tailwatch.store.store import Store
 
 TOLD, OUTBOX = "alerts/told/", "alerts/outbox/"
@@ -84,7 +83,7 @@ class Outbox:
                 if notice.alert.kind in webhook.kinds:
                     values[f"{queue_of(webhook)}{serial:012}"] = body
         with self._store.database.writing() as session:
-            write_state(session, values)
+            self._store.state.write(session, values)
 
 
 def _news(

@@ -17,7 +17,6 @@ from tailwatch.archive.commits import number_of, numbered
 from tailwatch.archive.follower import FOLLOWED, HOUR_US, UNSEALED, Unsealed
 from tailwatch.errors import ArchiveError
 from tailwatch.store.batch import Batch
-from tailwatch.store.state import write_state
 from tailwatch.store.store import Store
 from tailwatch_pipelines.history import ALWAYS, LATEST, Span
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS
@@ -67,7 +66,7 @@ def write_tables(store: Store, bucket: Bucket, number: int, unsealed: Unsealed) 
     with store.database.writing() as session:
         store.sources.save(session)
     with _scratch(store) as scratch:
-        with store.database.reading() as session:
+        with store.database.snapshot() as session:
             for table in TABLES:
                 # A known document is skipped whole, so one whose rows are only in a commit must not be known.
                 rows = session.cursor.sql(
@@ -111,9 +110,9 @@ def adopt(store: Store, bucket: Bucket, catalog: Catalog, span: Span = ALWAYS) -
             ):
                 sql = f"INSERT INTO {table} BY NAME FROM read_parquet(?) WHERE {condition}"
                 session.run(sql, str(scratch / table), *values)
-            session.run("DELETE FROM state WHERE starts_with(key, ?)", UNSEALED)
-            write_state(session, {FOLLOWED: b"%d" % catalog.through})
+            store.state.write(session, {FOLLOWED: b"%d" % catalog.through}, deleted=store.state.under(UNSEALED))
             store.sources.save(session)
+        store.reload_samples()
 
 
 def copy_file(path: Path, target: BinaryIO) -> None:
@@ -124,7 +123,7 @@ def copy_file(path: Path, target: BinaryIO) -> None:
 def _has_unsealed_rows(store: Store, record: str, hours_since_1970: str) -> bool:
     sql = f"SELECT 1 FROM {record} WHERE time >= make_timestamptz(?) AND time < make_timestamptz(?) LIMIT 1"
     start_us = int(hours_since_1970) * HOUR_US
-    with store.database.reading() as session:
+    with store.database.snapshot() as session:
         return bool(session.run(sql, start_us, start_us + HOUR_US))
 
 

@@ -128,7 +128,7 @@ class Keeper:
     def _take_over(self, newest: Catalog) -> None:
         store = self._store
         # A backup's recent rows may or may not have been sealed since. As commits, they come back once either way.
-        with store.database.reading() as session:
+        with store.database.snapshot() as session:
             for record in SAMPLE_RECORDS:
                 for rows in store.stream_recent(session, record):
                     self._log.append([Batch({record: rows})], {}, {})
@@ -137,11 +137,11 @@ class Keeper:
         log.info("took the archive over", archive=self._bucket.url)
 
     def _sealed_count(self) -> int:
-        with self._store.database.reading() as session:
+        with self._store.database.snapshot() as session:
             return int(session.value("SELECT count(*) FROM segments"))
 
     def _fingerprint(self) -> list[object]:
-        with self._store.database.reading() as session:
+        with self._store.database.snapshot() as session:
             return [
                 session.run("SELECT bit_xor(hash(path)) FROM segments"),
                 session.run("SELECT bit_xor(hash(id)) FROM rejects"),

@@ -8,7 +8,6 @@ from tailwatch.monitor.rollups import fold_port_rollups
 from tailwatch.store.journal import Place
 from tailwatch.store.retention import Retention
 from tailwatch.store.sealing import seal_finished
-from tailwatch.store.stays import fold_placements
 from tailwatch.store.store import Store
 
 
@@ -35,7 +34,7 @@ class Housekeeping:
                 self._keeper.publish()
         with self._monitor.turn:
             fold_port_rollups(store)
-            fold_placements(store, analysed)
+            self._retention.merge_placements(analysed)
         store.journal.prune(analysed, store.clock() - timedelta(days=store.options.raw_days))
         with store.database.writing() as session:
             store.sources.save(session)

@@ -9,11 +9,11 @@ import polars as pl
 
 from tailwatch.errors import OverloadedError
 from tailwatch.store.batch import Batch
+from tailwatch.store.recent import INSTANT
 from tailwatch.store.rejects import StoredReject, to_store, write_rejects
-from tailwatch.store.state import write_state
 from tailwatch_pipelines.duplicates import SUBJECTS, changed_rows, new_rows, uncovered_placements
 from tailwatch_pipelines.formats.base import Context, Reject
-from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.history import EARLIEST, Span
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records, concat_records
 
 if TYPE_CHECKING:
@@ -42,10 +42,10 @@ def append(store: "Store", batches: Sequence[Batch]) -> None:
             for name, rows in news.items():
                 session.insert(name, rows[store.table_columns[name]])
             write_rejects(session, [reject for batch in batches for reject in batch.rejects], now)
-            write_state(session, {key: value for batch in batches for key, value in batch.state.items()})
+            store.state.write(session, {key: value for batch in batches for key, value in batch.state.items()})
             if digests := [batch.digest for batch in unseen if batch.digest]:
                 session.run("INSERT INTO documents SELECT unnest(?), ?", digests, now)
-        store.add_descriptions(news)
+        store.remember(news)
 
 
 def _check_room(store: "Store") -> None:
@@ -58,7 +58,7 @@ def _unseen(store: "Store", batches: Sequence[Batch]) -> list[Batch]:
     digests = [batch.digest for batch in batches if batch.digest]
     if not digests:
         return list(batches)
-    with store.database.reading() as session:
+    with store.database.snapshot() as session:
         sql = "SELECT digest FROM documents WHERE digest IN (SELECT unnest(?))"
         seen = {digest for (digest,) in session.run(sql, digests)}
     unseen = []
@@ -91,7 +91,11 @@ def _without_unchanged(store: "Store", batches: Sequence[Batch]) -> Records:
     stated = concat_records(batch.records for batch in batches if not batch.observed)
     observed = concat_records(batch.records for batch in batches if batch.observed)
     for name in observed.keys() & SUBJECTS.keys():
-        known = pl.concat([store.read(name), stated[name]]) if name in stated else store.read(name)
+        known = store.read(name)
+        if name == "placements" and not observed[name]["end"].has_nulls():
+            # A placement that ended before these began can neither equal nor cover one of them.
+            known = known.filter((known["end"] >= observed[name]["start"].min()).fill_null(True))
+        known = pl.concat([known, stated[name]]) if name in stated else known
         observed[name] = changed_rows(RECORDS[name], observed[name], known)
         if name == "placements":
             observed[name] = uncovered_placements(observed[name], known)
@@ -101,7 +105,12 @@ def _without_unchanged(store: "Store", batches: Sequence[Batch]) -> Records:
 def _neighbours(store: "Store", record: RecordName, rows: pl.DataFrame, now: datetime) -> pl.DataFrame:
     """The stored rows that some of `rows` might repeat."""
     if record not in SAMPLE_RECORDS:
-        return store.read(record)
+        times = rows[RECORDS[record].time_column]
+        first, last = times.min(), times.max()
+        if isinstance(first, datetime) and isinstance(last, datetime):
+            return store.read(record, Span(first, last + INSTANT))
+        # Rows without a time are part of every span.
+        return store.read(record, Span(EARLIEST, EARLIEST))
     # Should the commit fail, a series' latest time stays too high, which only costs a look-up.
     is_doubtful = store.sources.heard(record, rows, now)
     if not is_doubtful.any():
@@ -112,7 +121,7 @@ def _neighbours(store: "Store", record: RecordName, rows: pl.DataFrame, now: dat
     runs = doubtful.select("time", owner).sort("time").group_by((time.diff() > LOOKUP_GAP).fill_null(False).cum_sum())
     found = []
     for _, run in runs:
-        span = Span(run["time"][0], run["time"][-1] + timedelta(microseconds=1))
+        span = Span(run["time"][0], run["time"][-1] + INSTANT)
         where = None if run[owner].has_nulls() else {owner: run[owner].unique().to_list()}
         found.append(store.read_at(record, span, run["time"].unique(), where))
     return pl.concat(found)

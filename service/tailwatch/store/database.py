@@ -1,10 +1,16 @@
-"""The DuckDB file: one writer at a time, any number of readers."""
+"""The DuckDB file: one writer at a time, any number of readers.
+
+A statement costs 1 to 4 ms however small it is, so state, results and summaries change in memory first. Inside
+`deferring` they reach the file later, all in one transaction. A crash thus leaves them as they once were, the
+monitor's place in the journal among them, and the analyses do the rest again.
+"""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 import polars as pl
@@ -20,6 +26,9 @@ FILE_NAME = "tailwatch.duckdb"
 STORAGE_VERSION = "v1.4.0"
 
 Schema = Mapping[str, pl.DataType]
+Change = TypeVar("Change")
+
+_deferring = ContextVar("deferring", default=False)
 
 
 class Session:
@@ -27,6 +36,7 @@ class Session:
 
     def __init__(self, cursor: duckdb.DuckDBPyConnection) -> None:
         self.cursor = cursor
+        self.after_commit: list[Callable[[], None]] = []
 
     def run(self, sql: str, *params: object) -> list[tuple[Any, ...]]:
         return self.cursor.execute(sql, params).fetchall()
@@ -60,6 +70,7 @@ class Database:
         self.path = folder / FILE_NAME
         self._memory_mb = memory_mb
         self.write_lock = threading.RLock()
+        self._deferred: dict[Callable[[Session, set[Any]], None], set[Any]] = {}
         self._users = 0
         self._idle = threading.Condition()
         self._broken = False
@@ -85,20 +96,58 @@ class Database:
         return connection
 
     @contextmanager
-    def reading(self) -> Iterator[Session]:
-        """One consistent snapshot. Inside an API request it is cut short when the request's time is up."""
+    def snapshot(self) -> Iterator[Session]:
+        """What is in the file. Inside an API request it is cut short when the request's time is up."""
         with self._transaction() as session, within_budget(session.cursor):
             yield session
 
     @contextmanager
-    def writing(self) -> Iterator[Session]:
-        """All or nothing, and on disk when the block ends."""
+    def reading(self) -> Iterator[Session]:
+        """A snapshot that includes the deferred writes, unless the disk is full."""
+        with suppress(OverloadedError):
+            self.flush()
+        with self.snapshot() as session:
+            yield session
+
+    @contextmanager
+    def writing(self, *, alone: bool = False) -> Iterator[Session]:
+        """All or nothing, and on disk when the block ends. The deferred writes go first, unless it is `alone`."""
         with self.write_lock:
+            if not alone:
+                self.flush()
             try:
                 with self._transaction() as session:
                     yield session
             except (duckdb.IOException, duckdb.TransactionException, duckdb.OutOfMemoryException) as error:
                 raise OverloadedError(f"the store cannot be written: {error}") from error
+            for action in session.after_commit:
+                action()
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """In this block and thread, `defer` does not wait for the disk."""
+        token = _deferring.set(True)
+        try:
+            yield
+        finally:
+            _deferring.reset(token)
+
+    def defer(self, save: Callable[[Session, set[Change]], None], changes: Iterable[Change]) -> None:
+        """Have `save` write what changed in memory. The caller holds the write lock."""
+        for change in changes:
+            self._deferred.setdefault(save, set()).add(change)
+        if not _deferring.get():
+            self.flush()
+
+    def has_deferred(self, save: Callable[[Session, set[Change]], None]) -> bool:
+        return save in self._deferred
+
+    def flush(self) -> None:
+        if self._deferred:
+            with self.writing(alone=True) as session:
+                for save, changes in self._deferred.items():
+                    save(session, changes)
+                session.after_commit.append(self._deferred.clear)
 
     def checkpoint(self) -> None:
         """Fold the log into the file, which frees the blocks of deleted rows."""

@@ -1,17 +1,17 @@
 """Stored rows, a page at a time, newest first."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import polars as pl
 
 from tailwatch.store import segments
 from tailwatch.store.cursors import cursor_after, position_of
 from tailwatch.store.database import selection
+from tailwatch.store.recent import INSTANT
 from tailwatch.store.store import Store
 from tailwatch_pipelines.history import EARLIEST, LATEST, Span, Where
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName
 
-INSTANT = timedelta(microseconds=1)
 
 
 def page_of_rows(
@@ -39,7 +39,7 @@ def page_of_rows(
 def _reach(store: Store, record: RecordName, span: Span, where: Where, count: int) -> datetime:
     """How far back the newest `count` rows of `span` go."""
     sql, params = selection(record, ["time"], span, where)
-    with store.database.reading() as session:
+    with store.database.snapshot() as session:
         times = session.frame(f"{sql} ORDER BY time DESC LIMIT {count}", *params)
         for segment in segments.listed(session, record, span):
             if times.height == count and segment.last < times["time"][-1]:

@@ -56,12 +56,12 @@ class Rejects:
         self._database = database
 
     def count(self) -> int:
-        with self._database.reading() as session:
+        with self._database.snapshot() as session:
             return int(session.value("SELECT coalesce(sum(rows), 0) FROM rejects"))
 
     def page(self, cursor: str | None, limit: int) -> tuple[list[StoredReject], str | None]:
         """Newest first, with `raw` cut to a preview."""
-        with self._database.reading() as session:
+        with self._database.snapshot() as session:
             rows = session.run(
                 f"""SELECT * REPLACE (raw[:{PREVIEW_BYTES}] AS raw) FROM rejects WHERE (written, id) < (?, ?)
                     ORDER BY written DESC, id DESC LIMIT ?""",
@@ -71,14 +71,14 @@ class Rejects:
         return found, cursor_after(found[-1].written, found[-1].id) if len(rows) > limit else None
 
     def ids(self) -> list[str]:
-        with self._database.reading() as session:
+        with self._database.snapshot() as session:
             return [id for (id,) in session.run("SELECT id FROM rejects ORDER BY written, line, id")]
 
     def get(self, id: str) -> StoredReject | None:
-        with self._database.reading() as session:
+        with self._database.snapshot() as session:
             rows = session.run("SELECT * FROM rejects WHERE id = ?", id)
         return StoredReject(*rows[0]) if rows else None
 
     def delete(self, ids: Sequence[str]) -> None:
-        with self._database.writing() as session:
+        with self._database.writing(alone=True) as session:
             session.run("DELETE FROM rejects WHERE id IN (SELECT unnest(?))", list(ids))

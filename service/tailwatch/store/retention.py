@@ -3,11 +3,13 @@
 import shutil
 from datetime import datetime, timedelta
 
+import polars as pl
 import structlog
 
 from tailwatch.store import segments
-from tailwatch.store.state import write_state
+from tailwatch.store.journal import Place
 from tailwatch.store.store import EXPIRED_THROUGH, Store
+from tailwatch_pipelines.fabric.placement import joined_up
 
 log = structlog.get_logger(__name__)
 
@@ -21,6 +23,8 @@ class Retention:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unlisted_since: dict[str, datetime] = {}
+        # The placements before this row have been merged.
+        self._merged_rows = 0
 
     def expire(self) -> None:
         """Files only leave the list here. `sweep` deletes them."""
@@ -28,12 +32,12 @@ class Retention:
         raw_limit = now - timedelta(days=store.options.raw_days)
         results_age = timedelta(days=store.options.results_days)
         self._drop_segments(raw_limit)
-        with store.database.writing() as session:
+        with store.database.writing(alone=True) as session:
             session.run("DELETE FROM rejects WHERE written < ?", raw_limit)
             session.run("DELETE FROM documents WHERE written < ?", raw_limit)
         store.results.expire(now - results_age)
         store.summaries.expire(results_age)
-        with store.database.reading() as session:
+        with store.database.snapshot() as session:
             oldest = session.value("SELECT min(sealed) FROM segments") or now
         # A source is needed while any of its rows is stored, and a row is sealed well within a day of its arrival.
         store.sources.forget(min(raw_limit, oldest) - timedelta(days=1))
@@ -41,7 +45,7 @@ class Retention:
     def _drop_segments(self, raw_limit: datetime) -> None:
         store = self._store
         excess = store.disk_bytes() - store.options.max_disk_gb * 1e9
-        with store.database.reading() as session:
+        with store.database.snapshot() as session:
             oldest_first = session.run("SELECT path, bytes, sealed FROM segments ORDER BY sealed, first")
         doomed = []
         for path, size, sealed in oldest_first:
@@ -54,13 +58,34 @@ class Retention:
         through = doomed[-1][1]
         if through >= raw_limit:
             log.warning("dropping samples early to stay under store.max_disk_gb", arrived_up_to=through.isoformat())
-        with store.database.writing() as session:
+        with store.database.writing(alone=True) as session:
             session.run("DELETE FROM segments WHERE path IN (SELECT unnest(?))", [path for path, _ in doomed])
-            write_state(session, {EXPIRED_THROUGH: through.isoformat().encode()})
+            store.state.write(session, {EXPIRED_THROUGH: through.isoformat().encode()})
+        store.reload_samples()
+
+    def merge_placements(self, analysed: Place) -> None:
+        """Every scrape of a GPU's job label is a placement. Those that overlap become one."""
+        store = self._store
+        with store.database.write_lock:
+            held = store.read("placements")
+            if not (jobs := held[self._merged_rows :].drop_nulls("gpu")["job"].unique().to_list()):
+                self._merged_rows = held.height
+                return
+            # An analysis finds new placements by their start, so those that it has yet to read stay as they are.
+            unread = store.journal.unread(analysed, "placements")
+            is_unread = pl.col("start") >= unread[0].start if unread else pl.lit(False)
+            theirs = held.filter(pl.col("job").is_in(jobs))
+            waiting = theirs.filter(is_unread)
+            merged = pl.concat([joined_up(theirs.filter(~is_unread)), waiting])
+            if merged.height < theirs.height:
+                store.rewrite_placements(jobs, merged)
+                self._merged_rows = held.height - theirs.height + merged.height - waiting.height
+            elif waiting.is_empty():
+                self._merged_rows = held.height
 
     def sweep(self) -> None:
         store, now = self._store, self._store.clock()
-        with store.database.reading() as session:
+        with store.database.snapshot() as session:
             listed = {path for (path,) in session.run("SELECT path FROM segments")}
         unlisted = {name for name in store.shelf.names(segments.FOLDER) if name.endswith(".parquet")} - listed
         self._unlisted_since = {path: self._unlisted_since.get(path, now) for path in unlisted}

@@ -8,6 +8,7 @@ from tailwatch.store import segments
 from tailwatch.store.database import quoted
 from tailwatch.store.journal import Place
 from tailwatch.store.store import Store
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName
 
 HOUR = timedelta(hours=1)
@@ -30,11 +31,12 @@ SPLIT_BY: dict[RecordName, str] = {
 def seal_finished(store: Store, analysed: Place, opened: datetime) -> None:
     """Seal each hour that has been analysed and has gone quiet. `opened` stands in for an unknown last arrival."""
     now, watermark = store.clock(), store.watermark()
-    unread = store.journal.unread_hours(analysed)
+    unread = {record: store.journal.unread(analysed, record) for record in SAMPLE_RECORDS}
     for record, hour, count in _unsealed_hours(store):
         quiet = now - store.journal.touched.get((record, hour), (0, opened))[1]
         finished = watermark is not None and hour + HOUR + KEEP_RECENT <= watermark and quiet >= QUIET_FOR
-        if (finished and (record, hour) not in unread) or quiet >= ABANDONED_AFTER:
+        is_read = not any(span.start < hour + HOUR and hour < span.end for span in unread[record])
+        if (finished and is_read) or quiet >= ABANDONED_AFTER:
             _seal_hour(store, record, hour, count)
 
 
@@ -46,7 +48,7 @@ def seal_everything(store: Store) -> None:
 def _unsealed_hours(store: Store) -> list[tuple[RecordName, datetime, int]]:
     # Whole hours since 1970 are far cheaper to group by than calendar hours in a time zone.
     hour = "to_timestamp(floor(epoch_us(time) / 3600000000) * 3600)"
-    with store.database.reading() as session:
+    with store.database.snapshot() as session:
         return [
             (record, start, count)
             for record in SAMPLE_RECORDS
@@ -62,17 +64,18 @@ def _seal_hour(store: Store, record: RecordName, hour: datetime, count: int) -> 
         chosen = f"FROM {record} WHERE time >= ? AND time < ? AND hash({SPLIT_BY[record]}) % {parts} = {part}"
         with store.database.write_lock:
             touched = store.journal.touched.get((record, hour))
-        with store.database.reading() as session:
+        with store.database.snapshot() as session:
             rows = session.frame(f"SELECT {columns} {chosen}", hour, hour + HOUR)
         if rows.is_empty():
             continue
         segment = segments.write(store.shelf, record, rows, store.clock())
-        with store.database.writing() as session:
+        with store.database.writing(alone=True) as session:
             if store.journal.touched.get((record, hour)) != touched:
                 store.shelf.delete([segment.path])
                 return
             session.run(f"DELETE {chosen}", hour, hour + HOUR)
             session.run("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?, ?)", *astuple(segment))
             store.sources.save(session)
+            session.after_commit.append(lambda: store.note_sealed(record, Span(hour, hour + HOUR)))
             if part == parts - 1:
                 store.journal.touched.pop((record, hour), None)

@@ -8,6 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tailwatch.store.database import Database, Session
+from tailwatch.store.recent import EPOCH, INSTANT, micros
 from tailwatch_pipelines.history import NAMES_SCHEMA
 from tailwatch_pipelines.records import SAMPLE_RECORDS, TEXT, TIME, RecordName
 
@@ -67,13 +68,15 @@ class Sources:
     def __init__(self, database: Database, now: datetime) -> None:
         self._database = database
         self._series: dict[RecordName, _Series] = {}
-        with database.reading() as session:
+        with database.snapshot() as session:
             for record in SAMPLE_RECORDS:
                 saved = session.frame("SELECT * EXCLUDE (record) FROM sources WHERE record = ?", record)
                 known = pl.concat([saved, _in_table(session, record, now)]).group_by(_KEY).max()
                 self._series[record] = _Series(known.with_columns(pl.col("last_arrival").fill_null(now)))
         self._devices: pl.DataFrame | None = None
         self._names: pl.DataFrame | None = None
+        # Changes when series are added or forgotten.
+        self.version = 0
 
     def __len__(self) -> int:
         return sum(series.keys.height for series in self._series.values())
@@ -95,8 +98,8 @@ class Sources:
         places = series.find(_keys(record, rows).hash_rows().to_numpy())
         doubtful: NDArray[np.bool_] = times <= series.latest[places]
         np.maximum.at(series.latest, places, times)
-        np.maximum.at(series.believed, places, np.where(times <= _micros(now + CLOCK_TOLERANCE), times, _NEVER))
-        series.arrival[places] = _micros(now)
+        np.maximum.at(series.believed, places, np.where(times <= micros(now + CLOCK_TOLERANCE), times, _NEVER))
+        series.arrival[places] = micros(now)
         self._devices = None
         return doubtful
 
@@ -108,6 +111,10 @@ class Sources:
 
     def watermark(self, now: datetime) -> datetime | None:
         """The latest data time, leaving out sources whose clocks run ahead."""
+        with self._database.write_lock:
+            newest = max(int(series.latest.max(initial=_NEVER)) for series in self._series.values())
+        if newest <= micros(now + CLOCK_TOLERANCE):
+            return None if newest == _NEVER else EPOCH + newest * INSTANT
         devices = self.frame().group_by("device").max()
         limit = now
         if devices.height >= QUORUM:
@@ -132,7 +139,7 @@ class Sources:
         """Drop the series whose samples have all expired, so that short-lived names do not pile up."""
         with self._database.write_lock:
             for record, series in self._series.items():
-                if (series.arrival < _micros(silent_since)).any():
+                if (series.arrival < micros(silent_since)).any():
                     self._replace(record, series.frame().filter(pl.col("last_arrival") >= silent_since))
 
     def list(self) -> list[Source]:
@@ -142,6 +149,7 @@ class Sources:
     def _replace(self, record: RecordName, known: pl.DataFrame) -> None:
         self._series[record] = _Series(known)
         self._names = self._devices = None
+        self.version += 1
 
     def frame(self) -> pl.DataFrame:
         """One row a record and device."""
@@ -174,7 +182,3 @@ def _in_table(session: Session, record: RecordName, now: datetime) -> pl.DataFra
             FROM {record} GROUP BY 1, 2, 3""",
         now + CLOCK_TOLERANCE,
     )
-
-
-def _micros(time: datetime) -> int:
-    return round(time.timestamp() * 1e6)

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -18,24 +19,47 @@ from tailwatch.store.budget import check_rows, rows_allowed
 from tailwatch.store.database import Database, Session, in_utc, selection
 from tailwatch.store.journal import Journal
 from tailwatch.store.layout import migrate
+from tailwatch.store.recent import EPOCH, INSTANT, Recent, stacked
 from tailwatch.store.rejects import Rejects
 from tailwatch.store.results import Results
 from tailwatch.store.shelf import LocalShelf, Shelf
 from tailwatch.store.sources import Sources
 from tailwatch.store.state import State
 from tailwatch.store.summaries import Summaries
-from tailwatch_pipelines.history import ALWAYS, EARLIEST, FrameHistory, Span, Where
-from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records, concat_records
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, LATEST, Span, Where, matching, merge_spans
+from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records
 
 EXPIRED_THROUGH = "retention/expired_through"
 # Present once the sealed files lie in an archive.
 ARCHIVE_CLAIM = "archive/claim"
 SCRATCH = "scratch"
+HOUR = timedelta(hours=1)
 STREAM_ROWS = 2**17
+# Of each record's newest samples: about 130 MB.
+CELLS_IN_MEMORY = 16_000_000
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """What is known of one record's samples without asking the database."""
+
+    recent: Recent
+    # When sealed files hold rows, which `recent` lacks.
+    sealed: list[Span]
+    extent: Span | None
+
+    def split(self, span: Span) -> tuple[Span | None, Span]:
+        """The part of a span that must be read from disk, and the rest."""
+        ends = [one.end for one in self.sealed if one.start < span.end]
+        cut = min(max(span.start, self.recent.start, *ends[-1:]), span.end)
+        return Span(span.start, cut) if span.start < cut else None, Span(cut, span.end)
 
 
 class Store:
-    """Safe to use from any thread. Every method blocks, and a write is on disk when it returns."""
+    """Safe to use from any thread. Every method blocks, and a write is on disk when it returns.
+
+    The exception is what the monitor derives, inside `Database.deferring`.
+    """
 
     def __init__(
         self, folder: Path, options: StoreOptions | None = None, clock: Clock = utc_now, shelf: Shelf | None = None
@@ -57,28 +81,69 @@ class Store:
         self.summaries = Summaries(self.database, clock)
         self.rejects = Rejects(self.database)
         # Cabling, placement, settings and changes are read whole at every turn, so they stay in memory.
-        with self.database.reading() as session:
-            self._descriptions = FrameHistory(
-                {name: session.frame(f"SELECT * FROM {name}") for name in RECORDS if name not in SAMPLE_RECORDS}
-            )
+        self._descriptions: Records = {}
+        self._rewrites = dict.fromkeys(RECORDS, 0)
+        with self.database.snapshot() as session:
+            for name in RECORDS.keys() - SAMPLE_RECORDS:
+                self._descriptions[name] = RECORDS[name].conform(session.frame(f"FROM {name}"))
+        self._samples: dict[RecordName, _Samples] = {}
+        self.reload_samples()
 
     def append(self, batches: Sequence[Batch]) -> None:
         append(self, batches)
 
-    def add_descriptions(self, committed: Records) -> None:
-        if added := {name: rows for name, rows in committed.items() if name not in SAMPLE_RECORDS}:
-            held = {name: self._descriptions.read(name) for name in RECORDS}
-            self._descriptions = FrameHistory({n: rows.rechunk() for n, rows in concat_records([held, added]).items()})
+    def remember(self, committed: Records) -> None:
+        """Take rows that are now on disk into memory. The caller holds the write lock."""
+        for name, rows in committed.items():
+            if name not in SAMPLE_RECORDS:
+                held = self._descriptions[name].vstack(rows)
+                self._descriptions[name] = held.rechunk() if held.n_chunks() > 1 + held.height // 20_000 else held
+                continue
+            samples, times = self._samples[name], rows["time"].to_physical().to_numpy()
+            first, last = EPOCH + int(times.min()) * INSTANT, EPOCH + int(times.max()) * INSTANT
+            known = samples.extent or Span(first, last)
+            extent = Span(min(known.start, first), max(known.end, last + INSTANT))
+            self._samples[name] = _Samples(samples.recent.plus(rows).trimmed(CELLS_IN_MEMORY), samples.sealed, extent)
 
-    def replace_descriptions(self, record: RecordName, rows: pl.DataFrame) -> None:
-        """Say the same in other rows. The journal does not hear of it."""
+    def note_sealed(self, record: RecordName, hour: Span) -> None:
+        """Some of an hour's rows have moved to a sealed file. The caller holds the write lock."""
+        samples = self._samples[record]
+        sealed = merge_spans([*samples.sealed, hour])
+        self._samples[record] = replace(samples, recent=samples.recent.minus(hour), sealed=sealed)
+
+    def reload_samples(self) -> None:
+        """Needed after samples were deleted, or added other than by `append`."""
+        with self.database.write_lock, self.database.snapshot() as session:
+            latest = self.watermark()
+            for name in SAMPLE_RECORDS:
+                files = session.run("SELECT first, last FROM segments WHERE record = ?", name)
+                sealed = merge_spans((Span(first, last + INSTANT) for first, last in files), HOUR)
+                ((first, last),) = session.run(f"SELECT min(time), max(time) FROM {name}")
+                spans = [*sealed, *([Span(first, last + INSTANT)] if first else [])]
+                extent = Span(min(one.start for one in spans), max(one.end for one in spans)) if spans else None
+                recent = Recent(RECORDS[name].empty())
+                if first:
+                    start = (latest or EARLIEST) + INSTANT
+                    sql, params = selection(name, recent.empty.columns, Span(start, LATEST), None)
+                    recent = Recent(recent.empty, start).plus(session.frame(sql, *params)).trimmed(CELLS_IN_MEMORY)
+                self._samples[name] = _Samples(recent, sealed, extent)
+
+    def version(self, record: RecordName) -> tuple[int, int]:
+        """How often a description was rewritten, and its number of rows. Between rewrites, rows are added at the end."""
+        return self._rewrites[record], self._descriptions[record].height
+
+    def names_version(self) -> int:
+        return self.sources.version
+
+    def rewrite_placements(self, jobs: Sequence[str], rows: pl.DataFrame) -> None:
+        """Replace these jobs' placements with rows that mean the same, so nothing is analysed again."""
         with self.database.write_lock:
-            with self.database.writing() as session:
-                session.run(f"DELETE FROM {record}")
-                session.insert(record, rows[self.table_columns[record]])
-            self._descriptions = FrameHistory(
-                {name: self._descriptions.read(name) for name in RECORDS} | {record: rows}
-            )
+            with self.database.writing(alone=True) as session:
+                session.run("DELETE FROM placements WHERE job IN (SELECT unnest(?))", list(jobs))
+                session.insert("placements", rows[self.table_columns["placements"]])
+            others = self._descriptions["placements"].filter(~pl.col("job").is_in(list(jobs)))
+            self._descriptions["placements"] = others.vstack(rows).rechunk()
+            self._rewrites["placements"] += 1
 
     def read(
         self,
@@ -89,28 +154,37 @@ class Store:
         where: Where | None = None,
     ) -> pl.DataFrame:
         if record not in SAMPLE_RECORDS:
-            return self._descriptions.read(record, span, columns=columns, where=where)
-        wanted, most = list(columns or RECORDS[record].schema), rows_allowed() + 1
-        sql, params = selection(record, wanted, span, where)
-        with self.database.reading() as session:
-            rows = session.frame(f"{sql} LIMIT {most}", *params)
-            sealed = segments.listed(session, record, span)
-        if sealed:
-            with self.scanning(sealed, span, where) as older:
-                rows = pl.concat([older.select(wanted).head(most).collect(), rows])
-        check_rows(rows.height)
-        return rows
+            rows, time = self._descriptions[record].clone(), RECORDS[record].time_column
+            conditions = [*([] if span == ALWAYS else [span.holds(time) | pl.col(time).is_null()]), *matching(where)]
+            rows = rows.filter(conditions) if conditions and rows.height else rows
+            return rows[list(columns)] if columns else rows
+        return self._read_samples(record, span, list(columns or RECORDS[record].schema), where)
 
     def read_at(self, record: RecordName, span: Span, times: pl.Series, where: Where | None) -> pl.DataFrame:
         """The samples at exactly these times, which all lie in `span`."""
-        sql, params = selection(record, list(RECORDS[record].schema), span, where)
-        with self.database.reading() as session:
-            session.cursor.register("wanted", times.alias("time").to_frame().to_arrow())
-            rows = session.frame(f"{sql} AND time IN (SELECT time FROM wanted)", *params)
-            sealed = segments.listed(session, record, span)
-        if sealed:
-            with self.scanning(sealed, span, where) as older:
-                rows = pl.concat([older.filter(pl.col("time").is_in(times.implode())).collect(), rows])
+        return self._read_samples(record, span, list(RECORDS[record].schema), where, times)
+
+    def _read_samples(
+        self, record: RecordName, span: Span, columns: list[str], where: Where | None, times: pl.Series | None = None
+    ) -> pl.DataFrame:
+        samples, most = self._samples[record], rows_allowed() + 1
+        on_disk, in_memory = samples.split(span)
+        at_times = [] if times is None else [pl.col("time").is_in(times.implode())]
+        rows = samples.recent.read(in_memory, list(dict.fromkeys([*columns, *(where or ())])))
+        frames = [(rows.filter(*matching(where), *at_times) if rows.height and (where or at_times) else rows)[columns]]
+        if on_disk:
+            sql, params = selection(record, columns, on_disk, where)
+            with self.database.snapshot() as session:
+                if times is not None:
+                    session.cursor.register("wanted", times.alias("time").to_frame().to_arrow())
+                    sql += " AND time IN (SELECT time FROM wanted)"
+                frames.insert(0, session.frame(f"{sql} LIMIT {most}", *params))
+                sealed = segments.listed(session, record, on_disk)
+            if sealed:
+                with self.scanning(sealed, on_disk, where) as older:
+                    frames.insert(0, older.filter(True, *at_times).select(columns).head(most).collect())
+        rows = stacked(frames)
+        check_rows(rows.height)
         return rows
 
     def stream(self, record: RecordName, span: Span = ALWAYS) -> Generator[pl.DataFrame]:
@@ -118,7 +192,7 @@ class Store:
         if record not in SAMPLE_RECORDS:
             yield self.read(record, span)
             return
-        with self.database.reading() as session:
+        with self.database.snapshot() as session:
             for segment in reversed(segments.listed(session, record, span)):
                 with self.scanning([segment], span, None) as older:
                     rows = older.collect()
@@ -138,23 +212,25 @@ class Store:
 
     def count(self, record: RecordName, span: Span) -> int:
         """About how many samples lie in `span`, without reading them. Sealed ones are taken as evenly spread."""
-        with self.database.reading() as session:
-            count = session.value(f"SELECT count(*) FROM {record} WHERE time >= ? AND time < ?", span.start, span.end)
-            for segment in segments.listed(session, record, span):
-                shared = Span(max(span.start, segment.first), min(span.end, segment.last))
-                count += segment.rows * (shared.seconds + 1) / (Span(segment.first, segment.last).seconds + 1)
-        return int(count)
+        samples = self._samples[record]
+        on_disk, in_memory = samples.split(span)
+        count = samples.recent.count(in_memory)
+        if on_disk is None:
+            return count
+        with self.database.snapshot() as session:
+            sql = f"SELECT count(*) FROM {record} WHERE time >= ? AND time < ?"
+            estimate = session.value(sql, on_disk.start, on_disk.end)
+            for segment in segments.listed(session, record, on_disk):
+                shared = Span(max(on_disk.start, segment.first), min(on_disk.end, segment.last))
+                estimate += segment.rows * (shared.seconds + 1) / (Span(segment.first, segment.last).seconds + 1)
+        return count + int(estimate)
 
     def extent(self, record: RecordName) -> Span | None:
-        if record not in SAMPLE_RECORDS:
-            return self._descriptions.extent(record)
-        with self.database.reading() as session:
-            ((first, last),) = session.run(
-                f"""SELECT min(first), max(last) FROM (SELECT min(time) AS first, max(time) AS last FROM {record}
-                    UNION ALL SELECT first, last FROM segments WHERE record = ?)""",
-                record,
-            )
-        return Span(first, last + timedelta(microseconds=1)) if first else None
+        if record in SAMPLE_RECORDS:
+            return self._samples[record].extent
+        times = self._descriptions[record][RECORDS[record].time_column]
+        first, last = times.min(), times.max()
+        return Span(first, last + INSTANT) if isinstance(first, datetime) and isinstance(last, datetime) else None
 
     def names(self) -> pl.DataFrame:
         return self.sources.names()
@@ -163,14 +239,14 @@ class Store:
         return self.sources.watermark(self.clock())
 
     def row_counts(self) -> dict[RecordName, int]:
-        with self.database.reading() as session:
+        with self.database.snapshot() as session:
             sealed = dict(session.run("SELECT record, sum(rows) FROM segments GROUP BY record"))
             return {name: session.value(f"SELECT count(*) FROM {name}") + sealed.get(name, 0) for name in RECORDS}
 
     def disk_bytes(self) -> int:
         """Blocks in use, since DuckDB reuses the ones it has freed but does not give them back."""
         log = self.database.path.with_name(self.database.path.name + ".wal")
-        with self.database.reading() as session:
+        with self.database.snapshot() as session:
             used = session.value("SELECT sum(used_blocks * block_size) FROM pragma_database_size()")
             sealed = session.value("SELECT coalesce(sum(bytes), 0) FROM segments")
         try:
