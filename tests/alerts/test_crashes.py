@@ -1,11 +1,13 @@
-"""Every commit is durable, so a kill at any moment leaves the store as it was before one of them."""
+"""A kill leaves the store as it was before one of its writes: the last, or an earlier one if some were deferred."""
 
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 
-from tailwatch.store.database import Database
+from tailwatch.store.results import Results
+from tailwatch.store.state import State
 from tests.alerts.bench import Bench, finding
+from tests.support.service import kill, open_service
 
 
 class Killed(BaseException):
@@ -13,22 +15,23 @@ class Killed(BaseException):
 
 
 class DyingBench(Bench):
-    """Is killed just before one of the commits that its alert turns make."""
+    """Is killed just before one of the writes that its alert turns make."""
 
-    def __init__(self, folder, fatal, monkeypatch):
+    def __init__(self, folder, fatal, keeps_deferred, monkeypatch):
         super().__init__(folder)
-        self.commits, self._turning = 0, False
-        writing = Database.writing
+        self.commits, self._turning, self._keeps_deferred = 0, False, keeps_deferred
+        for owner, name in ((Results, "put"), (Results, "delete"), (State, "put"), (State, "write")):
+            monkeypatch.setattr(owner, name, self._counted(getattr(owner, name), fatal))
 
-        @contextmanager
-        def counted(database):
-            self.commits += self._turning
-            if self._turning and self.commits == fatal:
-                raise Killed
-            with writing(database) as session:
-                yield session
+    def _counted(self, write, fatal):
+        def counted(owner, *arguments):
+            if self._turning and arguments[-1]:
+                self.commits += 1
+                if self.commits == fatal:
+                    raise Killed
+            return write(owner, *arguments)
 
-        monkeypatch.setattr(Database, "writing", counted)
+        return counted
 
     def turn(self):
         while True:
@@ -38,12 +41,15 @@ class DyingBench(Bench):
                     return super().turn()
             finally:
                 self._turning = False
-            self.restart()
+            if self._keeps_deferred:
+                self.store.database.flush()
+            kill(self.service)
+            self.service = open_service(self.folder, self.clock, alerts=self.options)
 
 
-def outcome(folder, fatal):
+def outcome(folder, fatal, keeps_deferred=True):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        bench = DyingBench(folder, fatal, monkeypatch)
+        bench = DyingBench(folder, fatal, keeps_deferred, monkeypatch)
         bench.hear("leaf1")
         results, incident = bench.store.results, bench.incident()
         results.put("events", [bench.event("leaf1", age=200), bench.event("leaf2", "swp7", age=90)])
@@ -57,9 +63,10 @@ def outcome(folder, fatal):
             return bench.commits, bench.alerts(), bench.notices()
 
 
-def test_a_kill_before_any_commit_changes_neither_the_alerts_nor_the_messages(tmp_path):
+@pytest.mark.parametrize("keeps_deferred", [True, False])
+def test_a_kill_before_any_write_changes_neither_the_alerts_nor_the_messages(tmp_path, keeps_deferred):
     commits, alerts, notices = outcome(tmp_path / "undisturbed", None)
     assert [notice.event for notice in notices] == ["firing"] * 3 + ["resolved"] * 2
     assert commits > 8
     for fatal in range(1, commits + 1):
-        assert outcome(tmp_path / str(fatal), fatal)[1:] == (alerts, notices), f"killed before commit {fatal}"
+        assert outcome(tmp_path / str(fatal), fatal, keeps_deferred)[1:] == (alerts, notices), f"write {fatal}"

@@ -38,6 +38,12 @@ def open_service(folder, clock=utc_now, **settings):
     return Service(Settings(data=folder, **settings), clock)
 
 
+def kill(service):
+    """As SIGKILL does, it loses whatever is only in memory."""
+    service.ingestor.close()
+    service.store.database.close()
+
+
 def client_of(service, tasks=None):
     return TestClient(create_app(service, tasks))
 

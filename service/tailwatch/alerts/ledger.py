@@ -1,11 +1,9 @@
 """The stored alerts. A revision by the monitor keeps what people did to them: acknowledgements and silences."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from tailwatch.alerts.model import Acknowledgement, Alert, Silence
-from tailwatch.store.results import Item
 from tailwatch.store.store import Store
 from tailwatch_pipelines.history import LATEST, Span
 
@@ -13,14 +11,6 @@ ALERTS, SILENCES = "alerts", "silences"
 INSTANT = timedelta(microseconds=1)
 # Only what has not ended overlaps this.
 OPEN = Span(LATEST, LATEST + INSTANT)
-
-
-@dataclass(frozen=True)
-class Stamp:
-    """Tells cheaply whether any result of a kind was written, added or deleted."""
-
-    written: datetime
-    ids: int
 
 
 class Ledger:
@@ -31,29 +21,14 @@ class Ledger:
         return self._store.results.overlapping(ALERTS, Alert, OPEN)
 
     def get(self, ids: Iterable[str]) -> dict[str, Alert]:
-        return {alert.id: alert for alert in self.among(ALERTS, Alert, ids)}
+        return {alert.id: alert for alert in self._store.results.among(ALERTS, Alert, ids)}
 
-    def among(self, kind: str, model: type[Item], ids: Iterable[str]) -> list[Item]:
-        if not (wanted := list(ids)):
-            return []
-        with self._store.database.reading() as session:
-            sql = "SELECT body FROM results WHERE kind = ? AND id IN (SELECT unnest(?)) ORDER BY time, id"
-            return [model.model_validate_json(body) for (body,) in session.run(sql, kind, wanted)]
-
-    def stamps(self) -> dict[str, Stamp]:
-        with self._store.database.reading() as session:
-            rows = session.run("SELECT kind, max(written), bit_xor(hash(id)) FROM results GROUP BY kind")
-        return {kind: Stamp(written, ids) for kind, written, ids in rows}
-
-    def bereft(self, alert_kind: str, result_kind: str) -> list[Alert]:
+    def orphaned(self, alert_kind: str, result_kind: str) -> list[Alert]:
         """The alerts with a member that its analysis has withdrawn."""
-        sql = """SELECT DISTINCT id FROM (
-                SELECT id, unnest(json_extract_string(body, '$.members[*]')) AS member
-                FROM results WHERE kind = ? AND starts_with(id, ?)
-            ) WHERE member NOT IN (SELECT id FROM results WHERE kind = ?)"""
-        with self._store.database.reading() as session:
-            ids = [id for (id,) in session.run(sql, ALERTS, f"{alert_kind}-", result_kind)]
-        return self.among(ALERTS, Alert, ids)
+        results = self._store.results
+        alerts = [alert for alert in results.overlapping(ALERTS, Alert) if alert.kind == alert_kind]
+        stored = results.known(result_kind, (member for alert in alerts for member in alert.members))
+        return [alert for alert in alerts if not stored.issuperset(alert.members)]
 
     def save(self, drafts: Sequence[Alert]) -> None:
         if drafts:

@@ -71,6 +71,11 @@ class Streams:
             state.put(STREAMS_KEY, buffer.getvalue())
             self._known = known
 
+    def all_stream(self, sources: pl.DataFrame) -> bool:
+        """Then `update` changes nothing until a source is new or silent."""
+        known = self._known
+        return known.height == sources.height and not known["period"].has_nulls() and not known["lost"].any()
+
     def lost(self) -> list[Member]:
         rows = self._known.filter("lost").select(*KEY, "reached").iter_rows()
         return [

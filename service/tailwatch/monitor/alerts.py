@@ -12,14 +12,13 @@ import polars as pl
 from tailwatch.alerts import audit, telemetry
 from tailwatch.alerts.freshness import Freshness
 from tailwatch.alerts.groups import Crowd, Member, regrouped
-from tailwatch.alerts.ledger import INSTANT, Ledger, Stamp
+from tailwatch.alerts.ledger import INSTANT, Ledger
 from tailwatch.alerts.model import Alert
 from tailwatch.alerts.outbox import Outbox
 from tailwatch.monitor import raising
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.results import Item
 from tailwatch.store.store import Store
-from tailwatch_pipelines.fabric.placement import tenancies
 from tailwatch_pipelines.history import EARLIEST, Span
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.regressions.results import Regression
@@ -44,7 +43,11 @@ class _Watch:
         saved = tick.store.state.get(CURSOR_KEY)
         # Results written before this wall-clock time have their alerts.
         self._cursor = datetime.fromisoformat(saved.decode()) if saved else EARLIEST
-        self._stamps: dict[str, Stamp] | None = None
+        # The versions of each kind of result, and their deletions, that the alerts reflect.
+        self._versions: dict[str, int] = {}
+        self._deletions: dict[str, int] = {}
+        # The version of the sources, if every one of them was streaming at the last review.
+        self._all_streaming: int | None = None
         self._reviewed = EARLIEST
         self._watermark = EARLIEST
         self._streams = telemetry.Streams(tick.store.state, tick.now)
@@ -67,28 +70,31 @@ class _Watch:
         Outbox(tick.store).announce(firing, tick.now, tick.settings.alerts)
 
     def _follow_results(self, tick: Tick, ledger: Ledger, review: bool) -> None:
-        stamps = {kind: stamp for kind, stamp in ledger.stamps().items() if kind in WATCHED}
-        written = {kind for kind, stamp in stamps.items() if stamp.written >= self._cursor}
-        recounted = {kind for kind in WATCHED if self._stamps is None or _ids(stamps, kind) != _ids(self._stamps, kind)}
+        results = tick.store.results
+        versions, deletions = (
+            {kind: count(kind) for kind in WATCHED} for count in (results.version, results.deletions)
+        )
+        written = {kind for kind in WATCHED if versions[kind] != self._versions.get(kind)}
+        thinned = {kind for kind in WATCHED if deletions[kind] != self._deletions.get(kind)}
         moved_on = review and tick.watermark != self._watermark
-        if written or recounted or review:
-            self._revise(tick, ledger, written, recounted, moved_on)
+        if written or review:
+            self._revise(tick, ledger, written, thinned, moved_on)
         if written:
             tick.store.state.put(CURSOR_KEY, tick.now.isoformat().encode())
             self._cursor = tick.now
-        self._stamps = stamps
+        self._versions, self._deletions = versions, deletions
         if review:
             self._watermark = tick.watermark
 
-    def _revise(self, tick: Tick, ledger: Ledger, written: set[str], recounted: set[str], moved_on: bool) -> None:
+    def _revise(self, tick: Tick, ledger: Ledger, written: set[str], thinned: set[str], moved_on: bool) -> None:
         def changed(kind: str, model: type[Item]) -> list[Item]:
             return tick.store.results.written_since(kind, model, self._cursor) if kind in written else []
 
-        def bereft(alert_kind: str, kind: str) -> list[Alert]:
-            return ledger.bereft(alert_kind, kind) if kind in recounted else []
+        def orphaned(alert_kind: str, kind: str) -> list[Alert]:
+            return ledger.orphaned(alert_kind, kind) if kind in thinned else []
 
         firing = ledger.firing()
-        incidents, orphans = changed("incidents", Incident), bereft("incident", "incidents")
+        incidents, orphans = changed("incidents", Incident), orphaned("incident", "incidents")
         revised: list[Incident | Alert] = [*incidents, *orphans]
         spans = [
             *(Span(item.start, (item.end or tick.watermark) + INSTANT) for item in revised),
@@ -98,26 +104,29 @@ class _Watch:
             *([Span(tick.watermark, tick.watermark + INSTANT)] if moved_on else []),
         ]
         # First, because a crash after withdrawing an incident's alert would forget when that incident was.
-        raising.revise_ports(tick, spans, bereft("port", "events"))
+        raising.revise_ports(tick, spans, orphaned("port", "events"))
         raising.revise_incidents(tick, incidents, orphans)
         raising.revise_regressions(
-            tick, changed("regressions", Regression), bereft("regression", "regressions"), firing
+            tick, changed("regressions", Regression), orphaned("regression", "regressions"), firing
         )
-        if "findings" in written | recounted:
+        if "findings" in written:
             findings = tick.store.results.overlapping("findings", Finding)
             members = [audit.finding_member(finding, tick.watermark) for finding in findings]
             _regroup(tick, audit.FINDINGS, members, firing, tick.watermark)
 
     def _watch_telemetry(self, tick: Tick, firing: Sequence[Alert]) -> None:
         store, options = tick.store, tick.settings.alerts
-        sources = store.sources.frame()
-        silent = finished = self._streams.falling_silent(sources, tick.now, options)
-        if silent.height:
-            # Sources go by their names as sent, which the scheduler may spell either way.
-            placed = tenancies(pl.concat([store.read("placements"), tick.history.read("placements")]))
-            finished = telemetry.finished(silent, sources, placed, timedelta(seconds=options.silent_seconds / 2))
-        self._streams.update(store.state, sources, silent, finished, options)
-        _regroup(tick, telemetry.SILENT_SOURCES, self._streams.lost(), firing, tick.now)
+        version, oldest = store.sources.version, store.sources.oldest_arrival()
+        all_heard = oldest is None or (tick.now - oldest).total_seconds() <= options.silent_seconds
+        if not (all_heard and version == self._all_streaming):
+            sources = store.sources.frame()
+            silent = finished = self._streams.falling_silent(sources, tick.now, options)
+            if silent.height:
+                slack = timedelta(seconds=options.silent_seconds / 2)
+                finished = telemetry.finished(silent, sources, _tenancies(tick, silent, sources, slack), slack)
+            self._streams.update(store.state, sources, silent, finished, options)
+            _regroup(tick, telemetry.SILENT_SOURCES, self._streams.lost(), firing, tick.now)
+            self._all_streaming = version if self._streams.all_stream(sources) else None
         _regroup(tick, telemetry.KAFKA_LOSSES, telemetry.kafka_losses(store.state, tick.now), firing, tick.now)
 
 
@@ -130,8 +139,12 @@ def _analysed(tick: Tick) -> datetime | None:
     return tick.store.watermark() if reached == EARLIEST else reached
 
 
-def _ids(stamps: dict[str, Stamp], kind: str) -> int | None:
-    return stamps[kind].ids if kind in stamps else None
+def _tenancies(tick: Tick, silent: pl.DataFrame, sources: pl.DataFrame, slack: timedelta) -> pl.DataFrame:
+    """Those since the first silent source stopped, under each host's name and as its sources spell it."""
+    held = tick.history.tenancies(Span(silent.select(pl.col("latest").min()).item() - 2 * slack))
+    spellings = tick.history.renamed(sources.select("device", sent="device").unique()).rename({"device": "host"})
+    respelled = held.join(spellings.filter(pl.col("host") != pl.col("sent")), on="host")
+    return pl.concat([held, respelled.with_columns(host="sent").drop("sent")])
 
 
 def _regroup(tick: Tick, crowd: Crowd, members: Iterable[Member], firing: Sequence[Alert], now: datetime) -> None:

@@ -2,7 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import structlog
@@ -16,6 +18,7 @@ from tailwatch.store.journal import Place
 from tailwatch.store.store import Store
 from tailwatch_pipelines.executor import Executor
 from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import EARLIEST
 
 log = structlog.get_logger(__name__)
 
@@ -23,27 +26,32 @@ log = structlog.get_logger(__name__)
 LONGEST_REST_SECONDS = 120
 # Longer than the usual 10 s between samples.
 LONGEST_GAP_SECONDS = 12
+# A backlog is analysed in pieces that take about this long, so that new data never waits longer.
+BACKLOG_TURN_SECONDS = 1.0
+FIRST_BACKLOG_MINUTES, FEWEST_BACKLOG_MINUTES = 10.0, 2.0
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     update: Callable[[Tick], None]
-    # The share of the time that it may take while data keeps arriving. A costly turn earns a longer rest.
+    # The share of the time that it may take while data keeps arriving. Costly turns earn a longer rest.
     share: float
     # It also has work to do when nothing has arrived.
     follows_the_clock: bool = False
     # It reads this analysis's results, so it goes no further in the data than that one has.
     after: str | None = None
+    # Alerts wait for it, so work on a backlog earns it no rest.
+    urgent: bool = False
 
 
 ANALYSES = (
     Stage("rollups", rollups.update, share=0.05),
-    Stage("incidents", incidents.update, share=0.2),
+    Stage("incidents", incidents.update, share=0.2, urgent=True),
     Stage("events", events.update, share=0.08),
     Stage("regressions", verdicts.update, share=0.1, after="incidents"),
     Stage("audit", audit.update, share=0.03),
-    Stage("alerts", alerts.update, share=0.1, follows_the_clock=True),
+    Stage("alerts", alerts.update, share=0.1, follows_the_clock=True, urgent=True),
 )
 
 
@@ -67,12 +75,14 @@ class Monitor:
         self.turn = threading.Lock()
         self._has_begun = False
         self._rests_until: dict[str, float] = {}
+        self._costs = {analysis.name: deque[float](maxlen=3) for analysis in analyses}
+        self._backlog_minutes = FIRST_BACKLOG_MINUTES
         self._last_serial, self._last_input = -1, 0.0
         self.last_turn_seconds: dict[str, float] = {}
 
     def catch_up(self, only: Sequence[str] | None = None) -> None:
         """Bring every result up to date with all that is stored. An analysis's failure is raised."""
-        with self.turn:
+        with self._turn():
             goal = self._goal()
             for analysis in self._analyses:
                 if only is None or analysis.name in only:
@@ -80,27 +90,48 @@ class Monitor:
 
     def tick(self) -> None:
         """Run the analyses that have rested. One that fails is reported, and gets the same changes again."""
-        with self.turn:
-            goal = self._goal()
-            paused = self._input_has_paused(goal)
+        journal = self._store.journal
+        with self._turn():
+            had_backlog = journal.has_backlog
+            goal = self._goal(int(self._backlog_minutes))
+            paused, has_backlog = self._input_has_paused(goal), had_backlog or journal.has_backlog
+            urgent_seconds = 0.0
             for analysis in self._analyses:
                 rested = time.monotonic() >= self._rests_until.get(analysis.name, 0)
                 own_goal = self._reachable(analysis, goal)
-                if rested or (paused and self._store.journal.place(analysis.name) != own_goal):
-                    self._run_guarded(analysis, own_goal)
+                if rested or (paused and journal.place(analysis.name) != own_goal):
+                    seconds = self._run_guarded(analysis, own_goal, earns_rest=not (has_backlog and analysis.urgent))
+                    urgent_seconds += seconds * analysis.urgent
+            if has_backlog and urgent_seconds:
+                growth = min(BACKLOG_TURN_SECONDS / urgent_seconds, 2)
+                self._backlog_minutes = max(self._backlog_minutes * growth, FEWEST_BACKLOG_MINUTES)
 
     def analysed(self) -> Place:
         """How far the slowest analysis has come."""
         return self._store.journal.slowest([analysis.name for analysis in self._analyses])
 
-    def _goal(self) -> Place:
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """What a turn derives can be derived again after a crash, so it waits for housekeeping to write it.
+
+        Only a result that is new or withdrawn goes to disk at once, because people and alerts go by its id.
+        """
+        store = self._store
+        with self.turn:
+            turnover = store.results.turnover
+            with store.database.deferring():
+                yield
+            if store.results.turnover != turnover:
+                store.database.flush()
+
+    def _goal(self, backlog_minutes: int | None = None) -> Place:
         store = self._store
         if not self._has_begun:
             store.journal.renaming(
                 self._settings.identity.model_dump_json(exclude_defaults=True).encode(), store.clock()
             )
             self._has_begun = True
-        return store.journal.goal(store.watermark)
+        return store.journal.goal(store.watermark, backlog_minutes)
 
     def _reachable(self, analysis: Stage, goal: Place) -> Place:
         if analysis.after is None or f"analysis {analysis.after}" in self._health.problems():
@@ -109,16 +140,17 @@ class Monitor:
         return max(places, key=lambda place: place.serial)
 
     def _input_has_paused(self, goal: Place) -> bool:
-        """Once it has, a rest leaves time for nothing. The gap between two bursts of a busy stream is no pause."""
+        """Rests leave time for ingest, so they end when it does. The gap between two bursts of a stream is no pause."""
         if goal.serial != self._last_serial:
             self._last_serial, self._last_input = goal.serial, time.monotonic()
             return False
         return time.monotonic() - self._last_input >= min(2 * sum(self.last_turn_seconds.values()), LONGEST_GAP_SECONDS)
 
-    def _run_guarded(self, analysis: Stage, goal: Place) -> None:
-        part = f"analysis {analysis.name}"
+    def _run_guarded(self, analysis: Stage, goal: Place, earns_rest: bool) -> float:
+        """Returns the seconds that it took."""
+        part, started, worked = f"analysis {analysis.name}", time.monotonic(), True
         try:
-            self._run(analysis, goal)
+            worked = self._run(analysis, goal)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # A polars panic is no Exception.
@@ -126,16 +158,22 @@ class Monitor:
                 log.exception("analysis failed", analysis=analysis.name)
         else:
             self._health.report(part, None)
+        seconds, costs = time.monotonic() - started, self._costs[analysis.name]
+        if worked and earns_rest:
+            # The least of the last few, so that one costly turn, as on new cabling, delays no alert.
+            costs.append(seconds)
+            usual = min(costs) if len(costs) > 1 else 0
+            self._rests_until[analysis.name] = started + min(usual / analysis.share, LONGEST_REST_SECONDS)
+        return seconds
 
-    def _run(self, analysis: Stage, goal: Place) -> None:
+    def _run(self, analysis: Stage, goal: Place) -> bool:
+        """Returns whether there was anything to do."""
         store = self._store
         changed = store.journal.changed(analysis.name, goal)
-        if changed or analysis.follows_the_clock:
+        if has_work := bool(changed) or analysis.follows_the_clock:
             started, now = time.monotonic(), store.clock()
-            watermark = now if goal.watermark == Place().watermark else goal.watermark
-            try:
-                analysis.update(Tick(store, self._history(), self._settings, self._executor, now, watermark, changed))
-            finally:
-                seconds = self.last_turn_seconds[analysis.name] = time.monotonic() - started
-                self._rests_until[analysis.name] = started + min(seconds / analysis.share, LONGEST_REST_SECONDS)
+            watermark = now if goal.watermark == EARLIEST else goal.watermark
+            analysis.update(Tick(store, self._history(), self._settings, self._executor, now, watermark, changed))
+            self.last_turn_seconds[analysis.name] = time.monotonic() - started
         store.journal.advance(analysis.name, goal)
+        return has_work

@@ -29,17 +29,17 @@ def record(tick: Tick, drafts: Sequence[Alert], known: Sequence[Alert] = ()) -> 
     ledger.withdraw([alert for alert in known if alert.id not in kept and alert.members], tick.watermark)
 
 
-def revise_incidents(tick: Tick, changed: Sequence[Incident], bereft: Sequence[Alert]) -> None:
+def revise_incidents(tick: Tick, changed: Sequence[Incident], orphans: Sequence[Alert]) -> None:
     ids = {incident.id for incident in changed}
     nearby = _alerts_in(tick, "incident", map(period, changed))
     moved = Ledger(tick.store).get(alert_id("incident", id) for id in ids).values()
     own = {alert.id: alert for alert in [*nearby, *moved] if alert.incident_id in ids}
     taken = {alert.id for alert in moved if alert.members}
-    record(tick, incident_alerts(changed, [*own.values(), *bereft], taken), bereft)
+    record(tick, incident_alerts(changed, [*own.values(), *orphans], taken), orphans)
 
 
 def revise_regressions(
-    tick: Tick, changed: Sequence[Regression], bereft: Sequence[Alert], firing: Sequence[Alert]
+    tick: Tick, changed: Sequence[Regression], orphans: Sequence[Alert], firing: Sequence[Alert]
 ) -> None:
     lasts = timedelta(days=tick.settings.alerts.regression_days)
     overdue = [alert.start for alert in firing if alert.kind == "regression" and alert.start + lasts <= tick.watermark]
@@ -50,18 +50,18 @@ def revise_regressions(
     verdicts = [verdict for verdict in around if any(span.start <= verdict.time < span.end for span in reach)]
     drafts = [regression_alert(v, around, tick.watermark, lasts) for v in verdicts if v.verdict == "regression"]
     known = Ledger(tick.store).get(alert_id("regression", verdict.id) for verdict in verdicts)
-    record(tick, drafts, [*known.values(), *bereft])
+    record(tick, drafts, [*known.values(), *orphans])
 
 
-def revise_ports(tick: Tick, spans: Iterable[Span], bereft: Sequence[Alert]) -> None:
+def revise_ports(tick: Tick, spans: Iterable[Span], orphans: Sequence[Alert]) -> None:
     """Regroup the harmful events in `spans`, with the rest of the alerts that they are in."""
     options = tick.settings.alerts
     reach = timedelta(seconds=max(options.group_seconds, options.event_hold_seconds))
     spans = [span.widened(reach, reach) for span in spans]
     events = {event.id: event for event in _results_in(tick, "events", Event, spans) if event.harmful}
-    known = {alert.id: alert for alert in [*_alerts_in(tick, "port", spans), *bereft]}
+    known = {alert.id: alert for alert in [*_alerts_in(tick, "port", spans), *orphans]}
     others = {member for alert in known.values() for member in alert.members} - events.keys()
-    events |= {event.id: event for event in Ledger(tick.store).among("events", Event, others)}
+    events |= {event.id: event for event in tick.store.results.among("events", Event, others)}
     if not events and not known:
         return
     during = [period(event).widened(reach, reach) for event in events.values()]

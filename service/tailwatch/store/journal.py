@@ -148,7 +148,9 @@ class Journal:
 
     def unread(self, place: Place, record: RecordName) -> list[Span]:
         entries = self._entries
-        return merge_spans({_span_of(one.minute) for one in entries if one.record == record and one.serial > place.serial})
+        return merge_spans(
+            {_span_of(one.minute) for one in entries if one.record == record and one.serial > place.serial}
+        )
 
     def prune(self, place: Place, arrived_before: datetime) -> None:
         """Forget what every reader has seen, and minutes of the future that the watermark never reached."""
@@ -159,12 +161,15 @@ class Journal:
             )  # fmt: skip
 
     def _pace(self, live_from: int, most_minutes: int | None) -> None:
-        """Move old minutes into the backlog and out of it, so that at most `most_minutes` of them are new to readers."""
+        """Move old minutes into the backlog and out of it, so that readers get at most `most_minutes` of them."""
         old = sorted(
             {
                 minute
                 for serial, record, minute in self._entries
-                if serial > self._paced_through and record in SAMPLE_RECORDS and minute is not None and minute < live_from
+                if serial > self._paced_through
+                and record in SAMPLE_RECORDS
+                and minute is not None
+                and minute < live_from
             }
         )
         waiting = [] if most_minutes is None else old[most_minutes:]
@@ -189,7 +194,9 @@ class Journal:
 
 
 def _entries_in(session: Session) -> list[_Entry]:
-    return [_Entry(*row) for row in session.run("SELECT DISTINCT serial, record, (epoch(minute) / 60)::BIGINT FROM journal")]
+    return [
+        _Entry(*row) for row in session.run("SELECT DISTINCT serial, record, (epoch(minute) / 60)::BIGINT FROM journal")
+    ]
 
 
 def _minutes(news: Records) -> Iterator[tuple[RecordName, int | None]]:

@@ -13,7 +13,6 @@ from tailwatch_pipelines.history import EARLIEST, LATEST, Span, Where
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName
 
 
-
 def page_of_rows(
     store: Store, record: RecordName, span: Span, where: Where, cursor: str | None, limit: int
 ) -> tuple[pl.DataFrame, str | None]:

@@ -67,7 +67,11 @@ class Results:
             return
         with self._database.write_lock:
             now, stored = self._clock(), {row.id: row.body for row in self._among(kind, list(given))}
-            revised = {id: _Row(id, time, until, body, now) for id, (time, until, body) in given.items() if stored.get(id) != body}
+            revised = {
+                id: _Row(id, time, until, body, now)
+                for id, (time, until, body) in given.items()
+                if stored.get(id) != body
+            }
             self._held(kind).rows.update(revised)
             self._versions[kind] += bool(revised)
             self.turnover += len(given) - len(stored)
@@ -89,6 +93,9 @@ class Results:
 
     def among(self, kind: str, model: type[Item], ids: Iterable[str]) -> list[Item]:
         return _items(model, self._among(kind, list(set(ids))))
+
+    def known(self, kind: str, ids: Iterable[str]) -> set[str]:
+        return {row.id for row in self._among(kind, list(set(ids)))}
 
     def overlapping(self, kind: str, model: type[Item], span: Span = ALWAYS) -> list[Item]:
         """Oldest first. An item that has not ended overlaps everything after its start."""
@@ -179,7 +186,9 @@ class Results:
 
     def _save(self, session: Session, changed: set[tuple[str, str]]) -> None:
         for kind in {kind for kind, _ in changed}:
-            session.run(f"DELETE FROM results WHERE kind = ? AND {_AMONG}", kind, [id for of, id in changed if of == kind])
+            session.run(
+                f"DELETE FROM results WHERE kind = ? AND {_AMONG}", kind, [id for of, id in changed if of == kind]
+            )
         rows = [(kind, *row) for kind, id in changed if (row := self._newest[kind].rows.get(id))]
         session.insert("results", pl.DataFrame(rows, _COLUMNS, orient="row"))
 

@@ -124,6 +124,11 @@ class Sources:
         watermark: datetime | None = devices.select(believed.max()).item()
         return watermark
 
+    def oldest_arrival(self) -> datetime | None:
+        """When the series that has been silent longest was last heard."""
+        heard = [int(series.arrival.min()) for series in self._series.values() if len(series.arrival)]
+        return EPOCH + max(min(heard), 0) * INSTANT if heard else None
+
     def save(self, session: Session) -> None:
         session.run("DELETE FROM sources")
         session.insert("sources", self._all_series())

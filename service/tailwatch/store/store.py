@@ -129,7 +129,7 @@ class Store:
                 self._samples[name] = _Samples(recent, sealed, extent)
 
     def version(self, record: RecordName) -> tuple[int, int]:
-        """How often a description was rewritten, and its number of rows. Between rewrites, rows are added at the end."""
+        """How often a description was rewritten, and its number of rows. Between rewrites, rows are appended."""
         return self._rewrites[record], self._descriptions[record].height
 
     def names_version(self) -> int:
@@ -154,7 +154,7 @@ class Store:
         where: Where | None = None,
     ) -> pl.DataFrame:
         if record not in SAMPLE_RECORDS:
-            rows, time = self._descriptions[record].clone(), RECORDS[record].time_column
+            rows, time = self._descriptions[record], RECORDS[record].time_column
             conditions = [*([] if span == ALWAYS else [span.holds(time) | pl.col(time).is_null()]), *matching(where)]
             rows = rows.filter(conditions) if conditions and rows.height else rows
             return rows[list(columns)] if columns else rows

@@ -48,7 +48,10 @@ class Summaries:
             frame = self._as_stored(name, frame, keep)
             before = self._recent[name]
             after = before.minus(span)
-            if written_after > EARLIEST and (micros_of(before.read(span, [WRITTEN])[WRITTEN]) <= micros(written_after)).any():
+            if (
+                written_after > EARLIEST
+                and (micros_of(before.read(span, [WRITTEN])[WRITTEN]) <= micros(written_after)).any()
+            ):
                 after = after.plus(before.read(span).filter(pl.col(WRITTEN) <= written_after))
             after = after.plus(frame)
             if span.start >= before.start and after.cells <= CELLS_IN_MEMORY:
