@@ -19,13 +19,15 @@ def new_rows(record: Record, incoming: pl.DataFrame, stored: pl.DataFrame) -> pl
     Rows that share a time but differ in a value are both kept.
     """
     rows = pl.concat([stored, incoming]) if stored.height else incoming
-    key = [pl.col(name) for name in record.schema if name not in record.metrics and _is_used(rows, name)]
+    unkeyed = (*record.metrics, *record.details)
+    key = [pl.col(name) for name in record.schema if name not in unkeyed and _is_used(rows, name)]
     if "job_guessed" in record.schema:
         # A guess depends on the way in (a folder's name, a topic), so it is no part of the row's identity.
         stated_job = pl.when(pl.col("job_guessed").ne_missing(True)).then("job").alias("job")
         key = [stated_job if column.meta.output_name() == "job" else column for column in key]
     if rows.select(key).hash_rows().n_unique() == rows.height:
         return incoming
+    rows = rows.with_columns(pl.col(name).fill_null(pl.col(name).max().over(pl.struct(key))) for name in record.details)
     is_new = pl.struct(key).is_first_distinct()
     if metrics := [name for name in record.metrics if _is_used(incoming, name)]:
         is_new |= pl.any_horizontal(

@@ -47,6 +47,8 @@ class Record:
     time_column: str = "time"
     # Cells that are reported independently: one sample's metrics may arrive in several rows.
     metrics: tuple[str, ...] = ()
+    # Cells that one sending of a row may have and another lack. They do not make it a new row.
+    details: tuple[str, ...] = ()
 
     def empty(self) -> pl.DataFrame:
         return pl.DataFrame(schema=dict(self.schema))
@@ -126,9 +128,13 @@ TIMINGS = Record(
         "host": TEXT,
         "seq": INTEGER,
         **dict.fromkeys(("compute_us", "comm_us", "idle_us"), REAL),
+        # As for collectives, and false where the job is from the file's name.
         "job_guessed": FLAG,
+        # Samples or tokens in one step.
+        "work": REAL,
     },
     required=("time", "job", "name", "duration_us"),
+    details=("work",),
 )
 CHANGES = Record(
     "changes",
@@ -142,9 +148,11 @@ SETTINGS = Record(
 )
 PLACEMENTS = Record(
     "placements",
-    {"job": TEXT, "host": TEXT, "start": TIME, "end": TIME, "gpu": INTEGER, "run": TEXT},
+    # `gpus` is how many of the host's GPUs the job holds, for a source that does not say which.
+    {"job": TEXT, "host": TEXT, "start": TIME, "end": TIME, "gpu": INTEGER, "run": TEXT, "gpus": INTEGER},
     required=("job", "host", "start"),
     time_column="start",
+    details=("gpus",),
 )
 LINKS = Record(
     "links",

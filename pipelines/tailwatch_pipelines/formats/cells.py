@@ -19,14 +19,14 @@ LINE = "_line"
 
 _NEVER_NEGATIVE = (
     "duration_us", "compute_us", "comm_us", "idle_us", "bytes", "seq", "rank", "nranks", "gpu", "queue_bytes",
-    "queue_peak_bytes", "speed_gbps", "mtu", "sm_clock_mhz", "power_w", "width",
+    "queue_peak_bytes", "speed_gbps", "mtu", "sm_clock_mhz", "power_w", "width", "work", "gpus",
 )  # fmt: skip
 # Labels that a spreadsheet or pandas takes for numbers, and so saves as "3.0", "NaN" or "N/A".
 _NUMERIC_LABELS = ("queue", "rail", "plane")
 # These columns are open-ended, but the words that analyses look for count in any letter case.
 _KEYWORDS = {
     "kind": ("firmware", "nccl", "driver", "routing", "config"),
-    "name": ("step", "request", "checkpoint"),
+    "name": ("step", "request", "checkpoint", "eval"),
     "key": ("firmware", "driver", "nccl", "mtu", "gpu", "pfc_priorities", "ecn_kmin", "ecn_kmax", "ecn_pmax"),
     "origin": ("seen", "planned"),
 }

@@ -3,8 +3,10 @@ from datetime import timedelta
 import pytest
 
 from tailwatch_pipelines.errors import InputError, LimitError
+from tailwatch_pipelines.fabric.placement import Tenancies
 from tailwatch_pipelines.formats.base import Limits
 from tailwatch_pipelines.formats.cabling.sacct import expand
+from tailwatch_pipelines.history import ALWAYS
 from tests.formats.reading import TEN, all_rows, cells, decode, reasons, sample
 
 JOBS = sample("sacct").decode()
@@ -52,3 +54,31 @@ def test_bad_and_huge_host_lists_are_refused(hostlist):
 def test_many_large_jobs_pass_the_size_limit():
     with pytest.raises(LimitError):
         decode(JOBS + "9|x|RUNNING|2026-03-14T11:00:00|Unknown|n[1-5000]\n" * 3, limits=Limits(max_bytes=10**6))
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "gpus"),
+    [
+        ("AllocTRES", "cpu=64,gres/gpu=24,node=3", [8, 8, 8]),
+        ("AllocTRES", "gres/gpu:h100=24,gres/gpu=24,gres/gpumem=80,gres/gpuutil=97", [8, 8, 8]),
+        ("AllocTRES", "gres/gpu:a100=2,gres/gpu:h100=6", [3, 3, 2]),
+        ("AllocTRES", "cpu=64,gres/gpumem=80", [None] * 3),
+        ("AllocTRES", "", [None] * 3),
+        ("AllocGRES", "gpu:12", [4, 4, 4]),
+        ("AllocGRES", "mic:1,gpu:v100:6", [2, 2, 2]),
+        ("AllocGRES", "7696487:3", [1, 1, 1]),
+        ("AllocGRES|AllocTRES", "gpu:6|cpu=4", [2, 2, 2]),
+        ("AllocGRES|AllocTRES", "gpu:6|gres/gpu=6", [2, 2, 2]),
+        ("Comment", "gres/gpu=24", [None] * 3),
+    ],
+)
+def test_a_jobs_gpus_are_shared_among_its_hosts(column, cell, gpus):
+    decoded = decode(f"JobID|Start|End|NodeList|{column}\n7|2026-03-14T10:00:00|Unknown|gpu[1-3]|{cell}\n")
+    assert cells(decoded, "placements", "gpus") == gpus
+
+
+def test_gpus_are_found_without_a_header_and_reach_the_tenancies():
+    running = "7|2026-03-14T10:00:00|Unknown|gpu[1-2]|cpu=4,gres/gpu=16\n"
+    ended = "7|2026-03-14T10:00:00|2026-03-14T11:00:00|gpu[1-2]\n"
+    held = Tenancies().extended(decode(running).records["placements"]).extended(decode(ended).records["placements"])
+    assert held.during(ALWAYS).select("gpus", "end").rows() == [(8, TEN + timedelta(hours=1))] * 2

@@ -13,12 +13,15 @@ from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
 from tailwatch_pipelines.formats.native.delimited import find_header, read_table
 from tailwatch_pipelines.formats.options import how_to_set
-from tailwatch_pipelines.records import PLACEMENTS, TEXT
+from tailwatch_pipelines.records import INTEGER, PLACEMENTS, TEXT
 
 _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d"
 _NO_TIME, _NO_NODES = ("Unknown", "None"), "None assigned"
 _HEADERLESS_ROW = re.compile(rf"\s*\d+(?:[_+][\d\[\],%-]+)?(?:\.\w+)?\|(?:[^|\n]*\|)*?{_TIME}(?:\||$)".encode(), re.M)
-_COMMAND = "sacct --allusers --parsable2 --format=JobID,Start,End,NodeList"
+_COMMAND = "sacct --allusers --parsable2 --format=JobID,Start,End,NodeList,AllocTRES"
+# (type, count) of the whole job's GPUs. AllocGRES is of Slurm before 20.11, which may write "gpu" as its number.
+_TRES_GPUS = re.compile(r"(?:^|,)gres/gpu(:[^=,]+)?=(\d{1,9})(?=,|$)")
+_GRES_GPUS = re.compile(r"(?:^|,)(?:gpu|7696487)(:[^:,]+)?:(\d{1,9})(?=[,(]|$)")
 # Each host of a job is a row of about 100 bytes, however short the list that names it.
 _BYTES_A_PLACEMENT = 100
 
@@ -57,6 +60,8 @@ def _decode(data: bytes, context: Context) -> Decoded:
         job=pl.col("jobidraw" if "jobidraw" in names and "job" not in names else "job").str.strip_chars(),
         host=pl.col("nodelist").str.strip_chars(),
         **{name: pl.col(name).str.strip_chars().replace(_NO_TIME, None) for name in ("start", "end") if name in names},
+        tres=pl.coalesce(pl.col("^alloc_?tres$"), pl.lit("")),
+        gres=pl.coalesce(pl.col("^alloc_?gres$"), pl.lit("")),
     )
     is_step = pl.col("job").str.contains(".", literal=True).fill_null(False)
     never_ran = pl.col("start").is_null() | (pl.col("host") == _NO_NODES).fill_null(True)
@@ -64,8 +69,8 @@ def _decode(data: bytes, context: Context) -> Decoded:
     notes.skip("jobs that have not run", jobs.filter(~is_step & never_ran).height)
     jobs = jobs.filter(~is_step & ~never_ran)
 
-    hosts, total = [], 0
-    for line, hostlist in jobs.select(LINE, "host").iter_rows():
+    hosts, gpus, total = [], [], 0
+    for line, hostlist, tres, gres in jobs.select(LINE, "host", "tres", "gres").iter_rows():
         try:
             hosts.append(expand(hostlist))
         except ValueError as error:
@@ -73,8 +78,21 @@ def _decode(data: bytes, context: Context) -> Decoded:
             hosts.append([])
         if (total := total + len(hosts[-1])) * _BYTES_A_PLACEMENT > context.limits.max_bytes:
             raise LimitError(f"the jobs have over {total:,} hosts in all, past the size limit; send a shorter period")
-    rows = jobs.with_columns(host=pl.Series(hosts, dtype=pl.List(TEXT))).explode("host").drop_nulls("host")
+        gpus.append(_shares(_gpu_count(_TRES_GPUS, tres) or _gpu_count(_GRES_GPUS, gres), len(hosts[-1])))
+    rows = jobs.with_columns(host=pl.Series(hosts, dtype=pl.List(TEXT)), gpus=pl.Series(gpus, dtype=pl.List(INTEGER)))
+    rows = rows.explode("host", "gpus").drop_nulls("host")
     return combine([table.account, notes, parse_rows(PLACEMENTS, rows, context, table.raw)])
+
+
+def _gpu_count(pattern: re.Pattern[str], cell: str) -> int:
+    """Slurm lists the GPUs of each type beside their total."""
+    counts = {kind: int(count) for kind, count in pattern.findall(cell.strip())}
+    return counts.get("", sum(counts.values()))
+
+
+def _shares(gpus: int, hosts: int) -> list[int | None]:
+    """sacct gives only the sum, so it is spread evenly. None listed may mean that Slurm does not track GPUs."""
+    return [gpus // hosts + (at < gpus % hosts) if gpus else None for at in range(hosts)]
 
 
 def _missing_header(data: bytes, context: Context, notes: Decoded) -> str:
@@ -91,6 +109,9 @@ def _missing_header(data: bytes, context: Context, notes: Decoded) -> str:
         fix = how_to_set("sacct_format", "the --format that was used")
         raise InputError(f"this sacct output has no header and its columns are ambiguous; drop --noheader, or {fix}")
     titles = {0: "JobID", pairs[0][0]: "Start", pairs[0][1]: "End", nodes[0]: "NodeList"}
+    with_gpus = [at for at, cells in enumerate(columns) if any(map(_TRES_GPUS.search, cells))]
+    if len(with_gpus) == 1:
+        titles[with_gpus[0]] = "AllocTRES"
     guesses = ", ".join(f"{title} is column {at + 1}" for at, title in titles.items())
     notes.warnings.append(f"there is no header, so it is taken that {guesses}")
     return "|".join(titles.get(at, f"unused{at}") for at in range(len(columns)))
