@@ -18,8 +18,10 @@ def new_rows(record: Record, incoming: pl.DataFrame, stored: pl.DataFrame) -> pl
     A sample's metrics may be spread over rows in any way, so such a row is a repeat when each of its cells is.
     Rows that share a time but differ in a value are both kept.
     """
+    if "job_guessed" in record.schema and stored.height:
+        incoming = _not_stored_under_a_guess(record, incoming, stored)
     rows = pl.concat([stored, incoming]) if stored.height else incoming
-    unkeyed = (*record.metrics, *record.details)
+    unkeyed = (*record.metrics, *record.details, "job_guessed")
     key = [pl.col(name) for name in record.schema if name not in unkeyed and _is_used(rows, name)]
     if "job_guessed" in record.schema:
         # A guess depends on the way in (a folder's name, a topic), so it is no part of the row's identity.
@@ -34,6 +36,20 @@ def new_rows(record: Record, incoming: pl.DataFrame, stored: pl.DataFrame) -> pl
             pl.col(name).is_not_null() & pl.struct(*key, name).is_first_distinct() for name in metrics
         )
     return rows.filter(is_new & (pl.int_range(pl.len()) >= stored.height))
+
+
+def named_by_file(rows: pl.DataFrame) -> pl.Series:
+    """Which rows have their job from their file's name."""
+    return rows["job_guessed"].eq_missing(False)
+
+
+def _not_stored_under_a_guess(record: Record, incoming: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
+    """A log that is named after its job may have come in before by a way that lost the name."""
+    if not named_by_file(incoming).any():
+        return incoming
+    key = [name for name in record.schema if name not in ("job", *record.details)]
+    guessed = stored.filter("job_guessed").with_columns(job_guessed=False)
+    return incoming.join(guessed, on=key, how="anti", nulls_equal=True, maintain_order="left")
 
 
 def changed_rows(record: Record, observed: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:

@@ -41,6 +41,10 @@ def test_a_released_store_opens_whole_and_goes_on_working(tmp_path, version):
             assert holds(client.get(path).json()["items"], items), path
         counts = service.store.row_counts()
         store_records(service, {"ports": service.store.read("ports")})
+        for record, column in (("timings", "work"), ("placements", "gpus")):
+            rows = service.store.read(record)
+            assert rows[column].null_count() == counts[record] > 0
+            store_records(service, {record: rows.with_columns(rows[column].fill_null(8))})
         assert service.store.row_counts() == counts
         store_records(service, {"ports": ports([0])})
         service.monitor.catch_up()

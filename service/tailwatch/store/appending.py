@@ -11,7 +11,7 @@ from tailwatch.errors import OverloadedError
 from tailwatch.store.batch import Batch
 from tailwatch.store.recent import INSTANT
 from tailwatch.store.rejects import StoredReject, to_store, write_rejects
-from tailwatch_pipelines.duplicates import SUBJECTS, changed_rows, new_rows, uncovered_placements
+from tailwatch_pipelines.duplicates import SUBJECTS, changed_rows, named_by_file, new_rows, uncovered_placements
 from tailwatch_pipelines.formats.base import Context, Reject
 from tailwatch_pipelines.history import EARLIEST, Span
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records, concat_records
@@ -113,6 +113,9 @@ def _neighbours(store: "Store", record: RecordName, rows: pl.DataFrame, now: dat
         return store.read(record, Span(EARLIEST, EARLIEST))
     # Should the commit fail, a series' latest time stays too high, which only costs a look-up.
     is_doubtful = store.sources.heard(record, rows, now)
+    if record == "timings":
+        # These may be stored under a guessed job, which is another series.
+        is_doubtful |= named_by_file(rows).to_numpy()
     if not is_doubtful.any():
         return rows.clear()
     doubtful = rows.filter(is_doubtful)

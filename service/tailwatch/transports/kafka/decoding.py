@@ -105,7 +105,7 @@ class MessageDecoder:
         return stamped is not None and stamped is not ports and bool((stamped["time"] == arrival).any())
 
     def _context(self, origin: Origin, time: datetime) -> Context:
-        source = f"{origin.folder}/message" if origin.folder else "message"
+        source = f"{origin.folder}/{origin.file}" if origin.folder else origin.file
         return self._settings.context(source, time, job=origin.job, device=origin.device)
 
 

@@ -10,6 +10,7 @@ from tailwatch.transports.kafka.messages import Headers, Message
 from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.formats.base import HEAD_BYTES, Format
 from tailwatch_pipelines.formats.compression import is_compressed
+from tailwatch_pipelines.formats.jobs.step_logs import slurm_job
 from tailwatch_pipelines.formats.text import plain_text, wide_encoding
 
 # A message's shape is its start without decimal and hex digits: its keys and punctuation, but not its times and ids.
@@ -28,12 +29,15 @@ class Origin:
     device: str | None = None
     # That of the file which the message was read from. It stands in for a job that nothing else names.
     folder: str = ""
+    # The file's own name, only where it names a job: messages of one origin are decoded together.
+    file: str = "message"
 
     @classmethod
     def of(cls, headers: Headers) -> "Origin":
         texts = {name.lower(): (value or b"").decode(errors="replace").strip() for name, value in headers}
         job, device, path = (texts.get(name, "")[:MAX_HEADER_CHARACTERS] for name in ("job", "device", "path"))
-        return cls(job or None, device or None, PurePath(path).parent.name)
+        file = PurePath(path).name if slurm_job(path) else "message"
+        return cls(job or None, device or None, PurePath(path).parent.name, file)
 
 
 class Sorter:

@@ -14,8 +14,17 @@ _DATA_LINE = re.compile(
 )
 _INSPECTOR = re.compile(rb'"(?:coll_perf|p2p_perf|dump_stats)"')
 _MEGATRON_STEP = b"elapsed time per iteration"
-_TITAN_STEP = re.compile(rb"step:\s*(\d{1,12})\s+loss:")
-_TITAN_START = b"Training starts at step"
+_TITAN_STEP = re.compile(rb"(?<!validate )step:\s*(\d{1,12})\s+loss:")
+_START = re.compile(rb"Training starts at step|before the start of training step")
+_TITAN_WORK = re.compile(rb"global batch size \d{1,9},.{0,80}?sequence length \d{1,9}")
+_PAUSE = re.compile(
+    rb"(?:saving checkpoint|successfully saved checkpoint|scheduled an async checkpoint save|validation loss)"
+    rb" (?:at|from) iteration\s+\d+"
+    rb"|(?:Saving|Staging) (?:the|a full) checkpoint"
+    rb"|Finished (?:saving|staging) the checkpoint.{0,60}?in [\d.]+ seconds"
+    rb"|validate step:\s*\d+"
+)
+_SENT_BEFORE = b" (sent before)"
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 _TELLING_COLUMNS = {b"time", b"timestamp", b"start", b"a_device", b"jobid"}
@@ -102,30 +111,41 @@ def _has_steps(text: bytes) -> bool:
 
 
 def _steps_only(lead: bytes, text: bytes) -> tuple[bytes, bytes]:
-    """A training log may hold anything, so of its other lines only their times leave the host."""
+    """A training log may hold anything, so of its other lines only their times and some set phrases leave the host."""
     text = _COLOUR.sub(b"", text)
     lines = [_essence(line) for line in (lead + text).splitlines()]
-    data = b"\n".join(lines) + b"\n" if _has_steps(text) else b""
-    return data, _lead_after(lines)
+    has_news = _has_steps(text) or (_has_steps(lead) and _PAUSE.search(text))
+    return b"\n".join(lines) + b"\n" if has_news else b"", _lead_after(lines)
 
 
 def _essence(line: bytes) -> bytes:
     if _has_steps(line):
         return line
-    if _TITAN_START in line:
-        return _TITAN_START
-    return stamp[0] if (stamp := _STAMP.search(line)) else b""
+    return b" ".join(found[0] for pattern in (_STAMP, _START, _TITAN_WORK, _PAUSE) if (found := pattern.search(line)))
 
 
 def _lead_after(lines: list[bytes]) -> bytes:
-    """torchtitan's next step is timed from its last, and Megatron's may take its time from the line before."""
-    lead, last_step = b"", None
+    """The last step and the pauses since, which later lines are timed against, and torchtitan's batch size.
+
+    Megatron's next step may also take its time from the line before it.
+    """
+    work, stamp, last_step = b"", b"", None
+    since: list[bytes] = []
     for line in filter(None, lines):
-        if _MEGATRON_STEP in line or line == _TITAN_START:
-            lead, last_step = b"", None
+        if _MEGATRON_STEP in line:
+            own = _STAMP.search(line)
+            repeated = line.removesuffix(_SENT_BEFORE) + _SENT_BEFORE
+            since = [repeated] if own else [stamp, repeated] if stamp else []
+            stamp, last_step = b"", None
         elif step := _TITAN_STEP.search(line):
             if last_step is None or not 0 <= last_step - int(step[1]) <= _LATE_STEPS:
-                lead, last_step = line + b"\n", int(step[1])
-        elif last_step is None:
-            lead = line + b"\n"
-    return lead
+                since, stamp, last_step = [line], b"", int(step[1])
+        else:
+            work = found[0] if (found := _TITAN_WORK.search(line)) else work
+            if _START.search(line):
+                since, last_step = [], None
+            elif since and _PAUSE.search(line):
+                since.append(line)
+            if last_step is None and (found := _STAMP.search(line)):
+                stamp = found[0]
+    return b"".join(line + b"\n" for line in (work, *since, stamp) if line)
