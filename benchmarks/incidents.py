@@ -35,7 +35,7 @@ def monitored(scenario):
         def turn(seconds):
             service.store.append([Batch(simulator.advance(seconds))])
             started = time.process_time()
-            service.monitor.catch_up(only=["incidents", "events"])
+            service.monitor.catch_up(only=["derive", "incidents"])
             return service.store.results.overlapping("incidents", Incident), time.process_time() - started
 
         yield simulator, turn

@@ -3,28 +3,33 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import polars as pl
 
 FrameFunction = Callable[[pl.DataFrame], pl.DataFrame]
+
+Result = TypeVar("Result")
 
 # A function needs several times its input, so a larger frame is worked through in shares.
 ROWS_A_SHARE = 400_000
 
 
 class Executor(Protocol):
-    def by_key(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> pl.DataFrame:
-        """Apply a picklable function that treats each value of `key` by itself. Row order is not kept."""
+    def map(self, function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame, key: str) -> list[Result]:
+        """Apply a picklable function that treats each value of `key` by itself. Gives a result for each share."""
 
-
-class LocalExecutor:
     def by_key(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> pl.DataFrame:
-        if frame.height <= ROWS_A_SHARE:
-            return function(frame)
-        shares = split_by_key(frame, key, math.ceil(frame.height / ROWS_A_SHARE))
+        """The same, stacked. Row order is not kept."""
         # A function may leave out the columns that its share does not report.
-        return pl.concat([function(share) for share in shares], how="diagonal_relaxed")
+        return pl.concat(self.map(function, frame, key), how="diagonal_relaxed")
+
+
+class LocalExecutor(Executor):
+    def map(self, function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame, key: str) -> list[Result]:
+        if frame.height <= ROWS_A_SHARE:
+            return [function(frame)]
+        return [function(share) for share in split_by_key(frame, key, math.ceil(frame.height / ROWS_A_SHARE))]
 
 
 def split_by_key(frame: pl.DataFrame, key: str, count: int) -> Iterator[pl.DataFrame]:

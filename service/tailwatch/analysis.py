@@ -21,7 +21,7 @@ class Analysis(BaseModel):
 
 
 def analysis_of(service: Service) -> Analysis:
-    service.monitor.catch_up(only=("rollups", "incidents", "events", "regressions"))
+    service.monitor.catch_up(only=("derive", "incidents", "regressions"))
     results = service.store.results
     return Analysis(
         incidents=results.overlapping("incidents", Incident)[::-1],

@@ -32,7 +32,7 @@ class Series:
         store_records(
             self.service, {name: pl.DataFrame(rows, infer_schema_length=None) for name, rows in records.items()}
         )
-        self.service.monitor.catch_up(only=["rollups"])
+        self.service.monitor.catch_up(only=["derive"])
 
     def ask(self, route, start=0, end=479, **params):
         span = {"from": at(start).isoformat(), "to": at(end).isoformat()}

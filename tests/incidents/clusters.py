@@ -30,7 +30,7 @@ def simulate(*faults, fabric=SMALL, jobs=None, seconds=300, without=(), **scenar
 
 def feed(service, records):
     store_records(service, {name: rows for name, rows in records.items() if rows.height})
-    service.monitor.catch_up(only=["incidents", "events"])
+    service.monitor.catch_up(only=["derive", "incidents"])
     return service.store.results.overlapping("incidents", Incident)
 
 

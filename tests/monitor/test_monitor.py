@@ -69,7 +69,7 @@ def test_rollups_do_not_depend_on_the_order_of_arrival(tmp_path):
         with open_service(tmp_path / name) as service:
             for batch in batches:
                 store_records(service, {"ports": ports(batch), "collectives": collectives(batch)})
-                service.monitor.catch_up(only=["rollups"])
+                service.monitor.catch_up(only=["derive"])
             histograms = service.store.summaries.read(
                 rollups.COLLECTIVE_HISTOGRAMS, rollups.COLLECTIVE_HISTOGRAMS_SCHEMA
             )
@@ -84,14 +84,14 @@ def test_a_late_sample_in_a_folded_hour_is_counted_once(tmp_path):
     clock = SetClock()
     with open_service(tmp_path, clock) as service:
         store_records(service, {"ports": ports(range(0, 3000, 30))})
-        service.monitor.catch_up(only=["rollups"])
+        service.monitor.catch_up(only=["derive"])
         clock.advance(hours=7)
         service.housekeeping.run()
         assert port_rollups(service).select("minutes", "seconds", "tx_bytes", "drops").rows() == [
             (60, 2970, 2_970_000, None)
         ]
         store_records(service, {"ports": ports([3000])})
-        service.monitor.catch_up(only=["rollups"])
+        service.monitor.catch_up(only=["derive"])
         assert port_rollups(service).select(pl.col("tx_bytes").sum()).item() == pytest.approx(3_000_000)
 
 

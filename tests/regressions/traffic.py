@@ -116,5 +116,5 @@ def together(*parts):
 def analysed(service, *parts):
     """Store the records and give every verdict, oldest first."""
     store_records(service, together(*parts))
-    service.monitor.catch_up(["rollups", "regressions"])
+    service.monitor.catch_up(["derive", "regressions"])
     return service.store.results.overlapping("regressions", Regression)

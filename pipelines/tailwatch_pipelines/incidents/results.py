@@ -5,32 +5,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from tailwatch_pipelines.conditions.events import Event as Event
+
 Cause = Literal[
     "pfc_storm", "congestion", "ecmp_imbalance", "link_errors", "link_degraded", "link_down",
     "straggler", "hang", "change", "unexplained",
 ]  # fmt: skip
-
-
-class Event(BaseModel):
-    """A condition on a port or GPU, whether or not a job suffers."""
-
-    id: str
-    start: datetime
-    end: datetime | None
-    kind: str
-    device: str
-    port: str | None = None
-    queue: str | None = None
-    gpu: int | None = None
-    summary: str
-    # Worth an alert by itself, as a dead link is and a burst of ECN marks is not.
-    harmful: bool = False
-    # The reading that made it an event, or harmful, and what it was judged against. `summary` gives the unit.
-    value: float | None = None
-    usual: float | None = None
-    # The minutes whose data showed that it had begun, and that it was over.
-    first_minute: datetime | None = None
-    recovery_seen: datetime | None = None
 
 
 class Culprit(BaseModel):

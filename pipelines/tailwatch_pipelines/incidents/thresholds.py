@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from tailwatch_pipelines.fabric.events.thresholds import EventThresholds
+from tailwatch_pipelines.conditions.thresholds import EventThresholds
 from tailwatch_pipelines.options import Options
 from tailwatch_pipelines.signals.pauses import PLANNED_PAUSES
 

@@ -14,6 +14,7 @@ SHAPE = ("job", "op", "bytes", "nranks")
 # The ranks of one collective share these.
 COLLECTIVE = ("job", "comm", "op", "seq", "run")
 RANK_COLUMNS = ("time", *SHAPE, "comm", "seq", "duration_us", "run")
+TIMING_COLUMNS = ("time", "job", "name", "duration_us")
 # How long after the others have finished a rank may seem to enter, by its own clock, and still be joined to them.
 RANK_SPREAD = timedelta(seconds=30)
 
@@ -93,6 +94,13 @@ def collective_histograms(whole: pl.DataFrame, every: timedelta = timedelta(minu
         ranks_seen=ranks.sum(),
         rank_us=(pl.col("mean_us") * ranks).sum(),
         transfer_rank_us=(pl.col("transfer_us") * ranks).sum(),
+    )
+
+
+def minute_histograms(ranks: pl.DataFrame) -> pl.DataFrame:
+    """Of jobs' collectives. A benchmark's rows are means, and carry no tail."""
+    return collective_histograms(
+        whole_collectives(ranks.filter(pl.col("run").is_null()) if ranks["run"].count() else ranks)
     )
 
 

@@ -5,6 +5,7 @@ A `queue` is a priority (`3`), a further counter of one metric (`rx`), or both (
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal
 
 import numpy as np
@@ -44,6 +45,7 @@ ROLLUP_SCHEMA: dict[str, pl.DataType] = {
     **dict.fromkeys(PORT_COUNTERS, REAL),
     **PORT_GAUGES,
 }
+_NO_ROLLUPS = pl.DataFrame(schema=ROLLUP_SCHEMA).get_columns()
 
 
 def port_samples(ports: pl.DataFrame, metrics: Sequence[str] = PORT_METRICS, across_outages: bool = False) -> Samples:
@@ -202,10 +204,23 @@ def by_minute(samples: Samples) -> Samples:
     return minutes
 
 
-def minute_rollups(ports: pl.DataFrame) -> pl.DataFrame:
-    minutes = with_metrics(by_minute(port_samples(ports)).frame())
-    seconds = pl.max_horizontal(f"{name}_seconds" for name in PORT_COUNTERS)
-    return minutes.with_columns(seconds=seconds, minutes=1).select(*ROLLUP_SCHEMA).cast(pl.Schema(ROLLUP_SCHEMA))
+def minute_rollups(minutes: Samples, start_us: int) -> pl.DataFrame:
+    """From `by_minute`: the rows from `start_us` on, in order of time."""
+    at = np.flatnonzero(minutes.time_us >= start_us)
+    at = at[np.argsort(minutes.time_us[at], kind="stable")]
+    seconds = {name: values[at] for name, values in minutes.seconds.items()}
+    reals = {name: np.where(seconds[name] > 0, values[at], np.nan) for name, values in minutes.increases.items()}
+    reals |= {name: values[at] for name, values in minutes.gauges.items()}
+    observed = reduce(np.maximum, seconds.values(), np.zeros(len(at)))
+    reals |= {"seconds": np.where(observed > 0, observed, np.nan), "minutes": np.ones(len(at))}
+    columns = {name: pl.Series(name, values, nan_to_null=True) for name, values in reals.items()}
+    columns |= {"time": pl.Series("time", minutes.time_us[at]), **minutes.names[minutes.series[at]].to_dict()}
+    return pl.DataFrame(
+        [
+            columns[column.name].cast(column.dtype) if column.name in columns else column.clear(len(at))
+            for column in _NO_ROLLUPS
+        ]
+    )
 
 
 def hour_rollups(rollups: pl.DataFrame) -> pl.DataFrame:

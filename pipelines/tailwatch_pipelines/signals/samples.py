@@ -3,11 +3,10 @@
 Arrays, because the monitor reduces a few rows every second, and a polars query costs more to plan than to run.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -19,13 +18,15 @@ Reals = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-MINUTE_US = 60_000_000
+MINUTE_US, MICROSECOND = 60_000_000, timedelta(microseconds=1)
 # A gap is an outage when it is this many times the interval before it, which allows for jitter and one missed scrape.
 OUTAGE_INTERVALS = 2.5
 # A shorter gap never is one, since a stream may skip several samples. A longer one than LONGEST_GAP always is.
 SHORTEST_OUTAGE, LONGEST_GAP = timedelta(seconds=150), timedelta(seconds=630)
 # So an increase depends on the two samples before it, and on nothing older than this.
 LOOKBACK = 2 * LONGEST_GAP
+# The column in which a tail's rows say how much of their minute was observed, since most of its samples are left out.
+OBSERVED = "observed_seconds"
 # InfiniBand's basic counters stick at their largest value, and say nothing from then on.
 SATURATES_AT = {
     "xmit_wait": 2**32 - 1,
@@ -52,6 +53,9 @@ class Samples:
     # NaN where not reported.
     gauges: dict[str, Reals] = field(default_factory=dict)
     flags: dict[str, Flags] = field(default_factory=dict)
+    # The raw rows and each element's place among them; and for each set of counters, the elements that report it.
+    source: tuple[pl.DataFrame, Integers] | None = None
+    counted_at: list[Integers] = field(default_factory=list)
 
     @cached_property
     def heard_seconds(self) -> Reals:
@@ -71,12 +75,52 @@ class Samples:
     def minute_sums(self, values: Reals | Flags) -> Reals:
         return np.bincount(self.minute_of, values, len(self.minute_starts)).astype(np.float64, copy=False)
 
-    def take(self, rows: Integers) -> "Samples":
-        def taken(columns: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-            return {name: values[rows] for name, values in columns.items()}
+    @cached_property
+    def minute_seconds(self) -> Reals:
+        """How much of each minute was observed."""
+        seconds, of_tail = self.minute_sums(self.heard_seconds), ~np.isnan(self._observed)
+        seconds[self.minute_of[of_tail]] = self._observed[of_tail]
+        return seconds
 
-        columns = taken(self.increases), taken(self.seconds), taken(self.gauges), taken(self.flags)
-        return Samples(self.names, self.series[rows], self.time_us[rows], *columns)
+    def previous(self, gauge: Reals) -> Reals:
+        """At each of a gauge's readings, the one before it. NaN for the first, and after an outage."""
+        at, before = np.flatnonzero(~np.isnan(gauge)), np.full(len(gauge), np.nan)
+        seconds = self.heard_seconds if len(at) == len(gauge) else covered_seconds(self.series[at], self.time_us[at])
+        before[at[1:]] = np.where(seconds[1:] > 0, gauge[at[:-1]], np.nan)
+        return before
+
+    def tail(self, end_us: int) -> pl.DataFrame:
+        """The raw rows before `end_us`, a whole minute, on which later samples depend: the last two of each metric."""
+        assert self.source
+        kept, recent = np.zeros(len(self.series), np.bool_), self.time_us >= end_us - LOOKBACK // MICROSECOND
+        for at in self._reported_at:
+            at = at[recent[at] & (self.time_us[at] < end_us)]
+            series = np.append(self.series[at], [-1, -1])
+            kept[at[series[:-2] != series[2:]]] = True
+        rows, places = self.source
+        observed = pl.Series(OBSERVED, self.minute_seconds[self.minute_of[kept]])
+        return rows[places[kept]].with_columns(observed)
+
+    def lacking_a_past(self, start_us: int) -> Integers:
+        """The series for which older rows could change the minutes from `start_us` on."""
+        found = []
+        for at in self._reported_at:
+            is_first, time_us = changes(self.series[at]), self.time_us[at]
+            # Whether a long gap is an outage depends on the interval before it.
+            unsure = np.roll(is_first, 1) & (np.diff(time_us, prepend=0) > SHORTEST_OUTAGE // MICROSECOND)
+            at = at[(is_first | unsure) & (time_us >= start_us - MINUTE_US * (len(at) == len(self.series)))]
+            found.append(self.series[at[np.isnan(self._observed[at])]])
+        return np.concatenate(found)
+
+    @cached_property
+    def _observed(self) -> Reals:
+        return self.gauges.get(OBSERVED, np.full(len(self.series), np.nan))
+
+    @cached_property
+    def _reported_at(self) -> list[Integers]:
+        """Each distinct set of elements in which some metric is reported, and the set of all."""
+        gauges = [np.flatnonzero(~np.isnan(values)) for name, values in self.gauges.items() if name != OBSERVED]
+        return list({at.tobytes(): at for at in (np.arange(len(self.series)), *self.counted_at, *gauges)}.values())
 
     def frame(self) -> pl.DataFrame:
         """The names, `time`, each counter `c` with `c_seconds`, the gauges and the flags. Unknown is null."""
@@ -87,6 +131,10 @@ class Samples:
         columns = [pl.Series(name, values, nan_to_null=True) for name, values in reals.items()]
         columns += [pl.Series(name, values) for name, values in self.flags.items()]
         return self.names[self.series].hstack([pl.Series("time", self.time_us).cast(TIME), *columns])
+
+
+def epoch_us(time: datetime) -> int:
+    return (time - datetime(1970, 1, 1, tzinfo=UTC)) // MICROSECOND
 
 
 def changes(values: NDArray[np.generic]) -> Flags:
@@ -123,7 +171,7 @@ def to_samples(
     half it is unknown, since that is more likely a stale reading. An exporter that repeats a cached value looks like
     an idle port and then a busier one. Totals stay right, so judge a minute and not one sample.
     """
-    counters, gauges = reported(rows, counters), reported(rows, gauges)
+    counters, gauges = reported(rows, counters), reported(rows, (*gauges, OBSERVED))
     groups = rows.lazy().select(key).with_row_index().group_by(key).agg("index").sort(key).collect()
     series = np.repeat(np.arange(groups.height), groups["index"].list.len().to_numpy())
     order = groups["index"].explode(empty_as_null=False).to_numpy().astype(np.int64)
@@ -133,9 +181,9 @@ def to_samples(
         order = order[np.lexsort((time_us, series))]
         time_us = times[order]
         if not (changes(series) | changes(time_us)).all():
-            merged = rows.group_by(*key, "time").agg(pl.col(*counters, *gauges, "^$").max())
-            return to_samples(merged, key, counters, gauges, across_outages)
-    samples = Samples(groups.drop("index"), series, time_us)
+            merged = rows.group_by(*key, "time").max().select(rows.columns)
+            return to_samples(merged, key, counters, [name for name in gauges if name != OBSERVED], across_outages)
+    samples = Samples(groups.drop("index"), series, time_us, source=(rows, order))
     samples.gauges = {name: rows[name].to_numpy().astype(np.float64, copy=False)[order] for name in gauges}
     if counters:
         _add_increases(samples, rows[counters], order, across_outages)
@@ -155,6 +203,7 @@ def _add_increases(samples: Samples, counters: pl.DataFrame, order: Integers, ac
             seconds[at] = covered_seconds(samples.series[at], samples.time_us[at], across_outages)
             flags["outage"][at] |= (seconds[at] == 0) & ~changes(samples.series[at])
             timings[pattern] = at, order[at], seconds
+            samples.counted_at.append(at)
         at, source, seconds = timings[pattern]
         # Without nulls, polars gives all 64 bits and not floats.
         values = (column.fill_null(strategy="zero") if pattern else column).to_numpy()[source]

@@ -5,7 +5,7 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from tailwatch.extras import require_scale_extra
 from tailwatch.health import Health
 from tailwatch.options import RayOptions
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.executor import FrameFunction, LocalExecutor, split_by_key
+from tailwatch_pipelines.executor import Executor, LocalExecutor, Result, split_by_key
 
 log = structlog.get_logger(__name__)
 
@@ -27,7 +27,7 @@ REST_SECONDS = 60
 CONNECT_SECONDS = 5
 
 
-class RayExecutor:
+class RayExecutor(Executor):
     """Where the cluster fails, the work is done in place, and /readyz says so."""
 
     def __init__(self, options: RayOptions, health: Health) -> None:
@@ -39,14 +39,14 @@ class RayExecutor:
         self._rests_until = 0.0
         self.tasks = 0
 
-    def by_key(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> pl.DataFrame:
+    def map(self, function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame, key: str) -> list[Result]:
         if frame.height < max(self._options.min_rows, 1) or time.monotonic() < self._rests_until:
-            return LocalExecutor().by_key(function, frame, key)
+            return LocalExecutor().map(function, frame, key)
         try:
             results = self._fan_out(function, frame, key)
         except self._ray.exceptions.RayError as error:
             # A fault of the function's own shows again here, as it would without Ray.
-            result = LocalExecutor().by_key(function, frame, key)
+            result = LocalExecutor().map(function, frame, key)
             self._rests_until = time.monotonic() + REST_SECONDS
             problem = f"{type(error).__name__}: {str(error).strip().splitlines()[-1][:300]}"
             if self._health.report(PART, problem):
@@ -54,8 +54,7 @@ class RayExecutor:
             return result
         self._health.report(PART, None)
         self.tasks += len(results)
-        # A function may leave out the columns that its share does not report.
-        return pl.concat(results, how="diagonal_relaxed")
+        return results
 
     def figures(self) -> dict[str, int]:
         """For the status route."""
@@ -64,13 +63,13 @@ class RayExecutor:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _fan_out(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> list[pl.DataFrame]:
+    def _fan_out(self, function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame, key: str) -> list[Result]:
         ray = self._ray
         shares = split_by_key(frame, key, max(int(ray.cluster_resources().get("CPU", 1)), 1))
         shared = ray.put(function)
         tasks = [self._apply.remote(shared, share) for share in shares]
         try:
-            results: list[pl.DataFrame] = ray.get(tasks, timeout=self._options.timeout_seconds)
+            results: list[Result] = ray.get(tasks, timeout=self._options.timeout_seconds)
         except ray.exceptions.RayError:
             for task in tasks:
                 ray.cancel(task)
@@ -78,7 +77,7 @@ class RayExecutor:
         return results
 
 
-def _apply(function: FrameFunction, frame: pl.DataFrame) -> pl.DataFrame:
+def _apply(function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame) -> Result:
     return function(frame)
 
 

@@ -11,7 +11,7 @@ import structlog
 
 from tailwatch.config import Settings
 from tailwatch.health import Health
-from tailwatch.monitor import alerts, audit, events, incidents, rollups
+from tailwatch.monitor import alerts, audit, derive, incidents
 from tailwatch.monitor.tick import Tick
 from tailwatch.monitor.verdicts import stage as verdicts
 from tailwatch.store.journal import Place
@@ -46,9 +46,8 @@ class Stage:
 
 
 ANALYSES = (
-    Stage("rollups", rollups.update, share=0.05),
+    Stage("derive", derive.update, share=0.2, urgent=True),
     Stage("incidents", incidents.update, share=0.2, urgent=True),
-    Stage("events", events.update, share=0.08),
     Stage("regressions", verdicts.update, share=0.1, after="incidents"),
     Stage("audit", audit.update, share=0.03),
     Stage("alerts", alerts.update, share=0.1, follows_the_clock=True, urgent=True),

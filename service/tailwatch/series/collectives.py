@@ -13,7 +13,13 @@ from tailwatch.series.relations import Relation, where
 from tailwatch.service import Service
 from tailwatch_pipelines.histograms import bin_of, percentiles
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.signals.collectives import RANK_COLUMNS, SHAPE, bus_bandwidth_gbs, whole_collectives
+from tailwatch_pipelines.signals.collectives import (
+    RANK_COLUMNS,
+    RANK_SPREAD,
+    SHAPE,
+    bus_bandwidth_gbs,
+    whole_collectives,
+)
 
 By = Literal["job", "op", "size", "shape", "all"]
 KEYS: Mapping[By, tuple[str, ...]] = {
@@ -111,7 +117,7 @@ def _histograms(service: Service, grid: Grid, selection: Selection) -> Relation:
     if not grid.reads_raw(service.store, "collectives"):
         return _rollups(service, grid, selection)
     grid = grid.at_least(SHORTEST_BUCKET_SECONDS)
-    around = grid.whole.widened(rollups.RANK_SPREAD, rollups.RANK_SPREAD)
+    around = grid.whole.widened(RANK_SPREAD, RANK_SPREAD)
     ranks = service.history().read("collectives", around, columns=RANK_COLUMNS, where=where({"job": selection.job}))
     seen = pl.col("ranks_seen")
     rows = whole_collectives(ranks.filter(pl.col("run").is_null())).with_columns(

@@ -10,6 +10,7 @@ from tailwatch.series.relations import Filters, Relation, given, where
 from tailwatch.service import Service
 from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.records import PORT_KEY, REAL
+from tailwatch_pipelines.signals.samples import SHORTEST_OUTAGE
 
 ERROR_COUNTERS = ("rx_errors", "crc_errors", "symbol_errors", "fec_uncorrected")
 # What each figure is the rate of. One bad frame shows in several error counters, so their largest stands for them.
@@ -41,7 +42,7 @@ def port_rows(service: Service, grid: Grid, filters: Filters) -> Relation:
     """Raw rows are bucketed on the relation's grid. Rollup rows keep their minute or hour."""
     most = MAX_RAW_ROWS * (SCANNED_PER_LOADED if given(filters) else 1)
     if grid.reads_raw(service.store, "ports", most):
-        columns, around = ["time", *PORT_KEY, *COUNTERS, *GAUGES], grid.whole.widened(rollups.SAMPLE_GAP)
+        columns, around = ["time", *PORT_KEY, *COUNTERS, *GAUGES], grid.whole.widened(SHORTEST_OUTAGE)
         samples = service.history().read("ports", around, columns=columns, where=where(filters))
         if samples.height <= 2 * MAX_RAW_ROWS:
             return _from_samples(service, grid, samples)

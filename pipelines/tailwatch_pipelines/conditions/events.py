@@ -1,4 +1,4 @@
-"""From signs to events. An event ends on a clear reading, never because its port went quiet."""
+"""Events: conditions strong enough to list. One ends on a clear reading, never because its port went quiet."""
 
 import hashlib
 import re
@@ -6,23 +6,47 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import lru_cache
+from math import inf
 
 import polars as pl
+from pydantic import BaseModel
 
-from tailwatch_pipelines.fabric.events.kinds import Kind, event_kinds
-from tailwatch_pipelines.fabric.events.signs import APPEARED, SIGN_SCHEMA, SUBJECT
-from tailwatch_pipelines.fabric.events.thresholds import EventThresholds
-from tailwatch_pipelines.incidents.queues import PRIORITY, RECEIVED
-from tailwatch_pipelines.incidents.results import Event
+from tailwatch_pipelines.conditions.registry import event_rules
+from tailwatch_pipelines.conditions.rules import Fall, Rule, Surge
+from tailwatch_pipelines.conditions.signs import APPEARED, HOLD_RATIO, SIGN_SCHEMA, SUBJECT
+from tailwatch_pipelines.conditions.thresholds import EventThresholds
+from tailwatch_pipelines.signals.ports import PRIORITY, RECEIVED
 
 MINUTE = timedelta(minutes=1)
 # A surge is judged against this much of its port's past.
 PAST = 10 * MINUTE
 # One minute may be quiet by chance.
 LEAST_PAST_MINUTES = 2
-RECEIVED_MARKS = "received {value:,.0f} packets a second that a switch upstream had marked"
 
 Subject = tuple[str, str | None, str | None, int | None]
+
+
+class Event(BaseModel):
+    """A condition on a port or GPU, whether or not a job suffers."""
+
+    id: str
+    start: datetime
+    end: datetime | None
+    kind: str
+    device: str
+    port: str | None = None
+    queue: str | None = None
+    gpu: int | None = None
+    summary: str
+    # Worth an alert by itself, as a dead link is and a burst of ECN marks is not.
+    harmful: bool = False
+    # The reading that made it an event, or harmful, and what it was judged against. `summary` gives the unit.
+    value: float | None = None
+    usual: float | None = None
+    # The minutes whose data showed that it had begun, and that it was over.
+    first_minute: datetime | None = None
+    recovery_seen: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +54,7 @@ class Sign:
     time: datetime
     subject: Subject
     kind: str
-    # The name under which `event_kinds` has its rule.
+    # The name of its rule.
     measure: str
     value: float
     worst: float
@@ -39,11 +63,11 @@ class Sign:
     last: datetime | None
 
 
-class Runs:
+class EventTracker:
     """Takes signs in order of time, starting from the events that were open before the first."""
 
     def __init__(self, open_events: Iterable[Event], limits: EventThresholds) -> None:
-        self._limits, self._kinds = limits, event_kinds(limits)
+        self._limits, self._rules = limits, event_rules(limits)
         self._open: defaultdict[Subject, dict[str, Event]] = defaultdict(dict)
         for event in open_events:
             reopened = event.model_copy(update={"end": None, "recovery_seen": None})
@@ -66,7 +90,10 @@ class Runs:
                 continue
             if sign.kind == APPEARED:
                 for event in list(self._open.get(sign.subject, {}).values()):
-                    if self._kinds[event.kind].rule != "fall" and sign.time not in past[sign.subject, event.kind]:
+                    if (
+                        not isinstance(self._rules[event.kind], Fall)
+                        and sign.time not in past[sign.subject, event.kind]
+                    ):
                         self._end(event, sign, sign.time)
             elif ongoing := self._open.get(sign.subject, {}).get(sign.kind):
                 self._continue(ongoing, sign, history)
@@ -75,64 +102,78 @@ class Runs:
 
     def _telling(self, signs: pl.DataFrame, start: datetime) -> list[Sign]:
         """Only the signs of what is open or may begin. On a busy fabric most ports are as they always are."""
-        key, value, limits = [*SUBJECT, "name"], pl.col("value"), self._limits
-        rules = pl.DataFrame(
-            [(name, kind.rule, float(kind.floor)) for name, kind in self._kinds.items()],
-            ["kind", "rule", "floor"],
-            orient="row",
-        )
-        signs = signs.with_columns(name=pl.col("kind").str.strip_suffix("/frames"))
-        earlier = signs.select(*SUBJECT, "kind", pl.col("time") + 2 * MINUTE, earlier="value")
-        surged = value >= pl.max_horizontal(
-            limits.over_siblings * pl.col("usual"), limits.over_past * pl.col("earlier"), 0
-        )
-        reach = pl.when(pl.col("rule") == "fall").then(pl.col("usual") - pl.col("worst")).otherwise(value)
+        key = [*SUBJECT, "name"]
+        named = signs.lazy().with_columns(name=pl.col("kind").str.strip_suffix("/frames"))
+        earlier = named.select(*SUBJECT, "kind", pl.col("time") + 2 * MINUTE, earlier="value")
+        surges = [name for name, rule in self._rules.items() if isinstance(rule, Surge)]
         beginning = (
-            signs.filter(pl.col("time") >= start)
-            .join(rules, on="kind")
-            .filter(reach >= pl.col("floor"))
-            .join(earlier, on=[*SUBJECT, "kind", "time"], how="left", nulls_equal=True)
-            .filter((pl.col("rule") != "surge") | surged)
+            named.filter(pl.col("time") >= start, may_begin(self._limits))
+            .join(
+                earlier.filter(pl.col("kind").is_in(surges)),
+                on=[*SUBJECT, "kind", "time"],
+                how="left",
+                nulls_equal=True,
+            )
+            .filter(pl.col("value") >= (self._limits.over_past * pl.col("earlier")).fill_null(-inf))
+            .select(key)
         )
         opened = [(*subject, kind) for subject, events in self._open.items() for kind in events]
-        wanted = pl.concat([beginning.select(key), pl.DataFrame(opened, beginning.select(key).schema, orient="row")])
+        wanted = pl.concat([beginning, pl.LazyFrame(opened, beginning.collect_schema(), orient="row")]).collect()
+        if wanted.is_empty():
+            return []
         wanted = pl.concat([wanted, wanted.with_columns(name=pl.lit(APPEARED))])
-        rows = signs.join(wanted, on=key, how="semi", nulls_equal=True).sort("time", pl.col("kind") != APPEARED, "kind")
-        return [Sign(row[0], row[1:5], row[-1], *row[5:-1]) for row in rows.select(*SIGN_SCHEMA, "name").iter_rows()]
+        rows = named.join(wanted.lazy(), on=key, how="semi", nulls_equal=True).select(*SIGN_SCHEMA, "name")
+        rows = rows.sort("time", pl.col("kind") != APPEARED, "kind")
+        return [Sign(row[0], row[1:5], row[-1], *row[5:-1]) for row in rows.collect().iter_rows()]
 
     def _begin(self, sign: Sign, history: dict[datetime, Sign], appearances: dict[datetime, Sign]) -> None:
-        kind, usual = self._kinds[sign.measure], sign.usual
-        if kind.rule == "fall":
-            begins = usual is not None and usual - sign.worst >= kind.floor
-        elif kind.rule == "surge":
+        rule, usual = self._rules[sign.measure], sign.usual
+        if isinstance(rule, Fall):
+            begins = usual is not None and usual - sign.worst >= rule.floor
+        elif isinstance(rule, Surge):
             own = _own_past(sign, history, appearances)
             limits = self._limits
             begins = own is not None and sign.value >= max(
-                kind.floor, limits.over_siblings * (usual or 0), limits.over_past * own
+                rule.floor, limits.over_siblings * (usual or 0), limits.over_past * own
             )
             usual = max(usual or 0, own or 0)
         else:
-            begins = sign.value >= kind.floor
+            begins = sign.value >= rule.floor
         if begins:
-            event = self._open[sign.subject][sign.kind] = _event(sign, kind, usual)
-            if kind.rule == "fall":
+            event = self._open[sign.subject][sign.kind] = _event(sign, rule, usual)
+            if isinstance(rule, Fall):
                 self._continue(event, sign, history)
 
     def _continue(self, event: Event, sign: Sign, history: dict[datetime, Sign]) -> None:
-        kind = self._kinds[sign.measure]
-        if kind.rule == "fall":
-            if (event.usual or 0) - sign.value < kind.floor / 2:
+        rule = self._rules[sign.measure]
+        if isinstance(rule, Fall):
+            if (event.usual or 0) - sign.value < rule.floor / 2:
                 self._end(event, sign, sign.last or sign.first)
-        elif sign.value <= (event.usual or 0) * (1.5 if kind.rule == "surge" else 0):
+        elif sign.value <= (event.usual or 0) * (HOLD_RATIO if isinstance(rule, Surge) else 0):
             before = history.get(sign.time - MINUTE)
             self._end(event, sign, before.last if before and before.last else sign.time)
-        elif not event.harmful and (worse := _event(sign, kind, event.usual)).harmful:
+        elif not event.harmful and (worse := _event(sign, rule, event.usual)).harmful:
             update = worse.model_dump(include={"harmful", "summary", "value"})
             self._open[sign.subject][sign.kind] = event.model_copy(update=update)
 
     def _end(self, event: Event, sign: Sign, time: datetime) -> None:
         del self._open[sign.subject][event.kind]
         self.ended.append(event.model_copy(update={"end": max(time, event.start), "recovery_seen": sign.time}))
+
+
+@lru_cache
+def may_begin(limits: EventThresholds) -> pl.Expr:
+    """Whether a sign is strong enough to begin an event, whatever its past."""
+    value, usual = pl.col("value"), pl.col("usual")
+
+    def strong(rule: Rule) -> pl.Expr:
+        if isinstance(rule, Fall):
+            return usual - pl.col("worst") >= rule.floor
+        return value >= (
+            pl.max_horizontal(rule.floor, limits.over_siblings * usual) if isinstance(rule, Surge) else rule.floor
+        )
+
+    return pl.any_horizontal((pl.col("kind") == name) & strong(rule) for name, rule in event_rules(limits).items())
 
 
 def _own_past(sign: Sign, history: dict[datetime, Sign], appearances: dict[datetime, Sign]) -> float | None:
@@ -146,12 +187,11 @@ def _own_past(sign: Sign, history: dict[datetime, Sign], appearances: dict[datet
     return max(history[minute].value if minute in history else 0.0 for minute in past)
 
 
-def _event(sign: Sign, kind: Kind, usual: float | None) -> Event:
+def _event(sign: Sign, rule: Rule, usual: float | None) -> Event:
     device, port, queue, gpu = sign.subject
-    counted = sign.kind in ("link_flap", "pfc_watchdog")
-    value = sign.value if counted or kind.rule == "surge" else sign.worst
+    value = sign.worst if isinstance(rule, Fall) or rule.quotes == "worst" else sign.value
     series = queue and (f"priority {queue}" if re.match(PRIORITY, queue) else f"({queue})")
-    wording = RECEIVED_MARKS if (sign.kind, queue) == ("ecn_surge", RECEIVED) else kind.wording
+    wording = (isinstance(rule, Surge) and queue == RECEIVED and rule.received_wording) or rule.wording
     # Levels far under the floor are not kept, so none is quoted.
     against = f"against {usual:,.0f}" if usual else "against little or none"
     name = " ".join(filter(None, [device, port, series, None if gpu is None else f"GPU {gpu}"]))
@@ -166,7 +206,7 @@ def _event(sign: Sign, kind: Kind, usual: float | None) -> Event:
         queue=queue,
         gpu=gpu,
         summary=f"{name} {wording.format(value=value, usual=usual or 0, against=against)}",
-        harmful=sign.value >= kind.harmful_from,
+        harmful=sign.value >= rule.harmful_from,
         value=round(value, 4),
         usual=usual and round(usual, 4),
         first_minute=sign.time,

@@ -50,3 +50,8 @@ class EventThresholds(Options):
 
     throttled_clock: float = Field(0.8, gt=0, lt=1)
     """A busy GPU is throttled below this share of the clock of its host's other busy GPUs."""
+
+    @property
+    def pause_frame_seconds(self) -> float:
+        """For `PauseRule`: the length of a pause at which `pause_frames_per_second` make `paused_share`."""
+        return self.paused_share / self.pause_frames_per_second

@@ -1,0 +1,1 @@
+"""Conditions on ports and GPUs, whether or not a job suffers: one module a kind, listed in `registry`."""

@@ -1,0 +1,41 @@
+"""A GPU that is throttled, or reports an XID error."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tailwatch_pipelines.conditions.rules import Level, Readings, Rule, median_over
+from tailwatch_pipelines.conditions.thresholds import EventThresholds
+from tailwatch_pipelines.signals.samples import Reals
+
+GAUGES = ("util", "sm_clock_mhz", "xid", "throttle_reasons")
+# NVML's hardware slowdown, both thermal slowdowns and power brake. Idling and the power cap are normal.
+HARMFUL_THROTTLES = 0x08 | 0x20 | 0x40 | 0x80
+BUSY_UTIL = 0.5
+
+
+def event_rules(limits: EventThresholds) -> list[Rule]:
+    throttled = "was throttled, by heat, power or a low clock"
+    return [
+        Level("gpu_throttled", partial(_throttled, limits), 1 - limits.throttled_clock, throttled),
+        Level("gpu_xid", _new_xid, 1, "reported XID {value:.0f}", 1),
+    ]
+
+
+def _throttled(limits: EventThresholds, gpus: Readings) -> Reals:
+    """The share of the samples with a harmful reason, or with a clock well under the host's other busy GPUs'."""
+    clock, reasons = (
+        np.where(gpus.gauge("util") >= BUSY_UTIL, gpus.gauge("sm_clock_mhz"), np.nan),
+        gpus.gauge("throttle_reasons"),
+    )
+    throttled = np.nan_to_num(reasons).astype(np.int64) & HARMFUL_THROTTLES > 0
+    if (clock < limits.throttled_clock * np.fmax.reduce(clock)).any():
+        throttled |= clock < limits.throttled_clock * median_over(clock, replace(gpus, view=gpus.samples).devices)
+    return gpus.mean(np.where(np.isnan(clock) & np.isnan(reasons), np.nan, throttled))
+
+
+def _new_xid(gpus: Readings) -> Reals:
+    """The gauge holds the last code for ever, so only a new code is news."""
+    codes = gpus.gauge("xid")
+    return gpus.highest(np.where(codes == gpus.samples.previous(codes), 0, np.nan_to_num(codes)))

@@ -1,1 +1,0 @@
-"""Conditions on ports and GPUs, whether or not a job suffers."""
