@@ -7,7 +7,7 @@ from tailwatch.monitor import derive, rollups
 from tailwatch.monitor.events import SIGNS
 from tailwatch_pipelines.conditions.signs import SIGN_SCHEMA
 from tailwatch_pipelines.records import PORT_KEY
-from tests.incidents.clusters import at, events_in, links, port, stack
+from tests.incidents.clusters import at, events_in, links, port
 from tests.support.service import open_service, store_records
 
 SECONDS = 2400

@@ -42,4 +42,4 @@ def _passes_on(limits: EventThresholds, minutes: Readings) -> Flags:
     """A switch that is paused or congested itself only passes the pressure on."""
     share = np.fmax(_share("rx", minutes), _frames("rx", minutes) * limits.pause_frame_seconds)
     pressed = (share >= limits.paused_share / 2) | is_congested(limits, minutes)
-    return (sum_over(pressed, minutes.devices) > 0) & ~minutes.role("is_nic")
+    return np.where(minutes.role("is_nic"), False, sum_over(pressed, minutes.devices) > 0)

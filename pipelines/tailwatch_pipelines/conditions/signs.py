@@ -89,7 +89,7 @@ class _Search:
         self.wanted, self.opening = view.time_us >= start_us, view.time_us == start_us
         self.seconds = self.samples.minute_seconds
         self.until = np.maximum.reduceat(self.samples.time_us, self.samples.minute_starts)
-        self.whole = self.seconds >= WHOLE_MINUTE_SECONDS
+        self.whole: Flags = self.seconds >= WHOLE_MINUTE_SECONDS
         self.follows = ~changes(view.series) & (np.diff(view.time_us, prepend=0) == MINUTE_US)
         self.after_whole = self.follows & np.roll(self.whole, 1)
         self.earlier: dict[tuple[Any, ...], pl.DataFrame] = {}
@@ -150,7 +150,7 @@ class _Search:
             by_series = np.full(self.samples.names.height, NEVER)
             by_series[earlier["series"].to_numpy()] = earlier["last"].to_physical().to_numpy()
             showed = np.where(self.opening, by_series[self.minutes.view.series], showed)
-        quiet = self.after_whole & (self.seconds > 0) & (self.until - QUIET_US > showed)
+        quiet: Flags = self.after_whole & (self.seconds > 0) & (self.until - QUIET_US > showed)
         return (showed > NEVER) & (self.whole | quiet)
 
     def falls(self, rule: Fall) -> Iterator[Found]:
