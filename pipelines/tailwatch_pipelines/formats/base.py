@@ -62,7 +62,7 @@ class Reject:
 
 @dataclass
 class Decoded:
-    """Conformed frames, and an account of all the input that is not in them."""
+    """Conformed frames, and what was rejected, skipped or warned of."""
 
     records: Records = field(default_factory=dict)
     format: str = ""
@@ -91,6 +91,10 @@ class Decoded:
             self.rejects.append(Reject(context.source, line and line + context.line_offset, reason, raw))
         else:
             self.unlisted_rejects += 1
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     def skip(self, reason: str, count: int = 1) -> None:
         if count:

@@ -23,7 +23,7 @@ _NEVER_NEGATIVE = (
 )  # fmt: skip
 # Labels that a spreadsheet or pandas takes for numbers, and so saves as "3.0", "NaN" or "N/A".
 _NUMERIC_LABELS = ("queue", "rail", "plane")
-# These columns are open-ended, but the words that analyses look for count in any letter case.
+# These columns take any text. The values that analyses look for are put in lower case.
 _KEYWORDS = {
     "kind": ("firmware", "nccl", "driver", "routing", "config"),
     "name": ("step", "request", "checkpoint", "eval"),

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -40,8 +41,8 @@ def split_documents(data: bytes, context: Context) -> Iterator[tuple[int, bytes]
         line += match[0].count(b"\n")
 
 
-def json_values(data: bytes, context: Context, account: Decoded) -> Iterator[tuple[int, Any]]:
-    """Each top-level value with its first line. Where there is one a line, a broken line is rejected in `account`."""
+def json_values(data: bytes, context: Context, notes: Decoded) -> Iterator[tuple[int, Any]]:
+    """Each top-level value with its first line. Where there is one a line, a broken line is rejected in `notes`."""
     with suppress(ValueError):
         yield 1, msgspec.json.decode(data)
         return
@@ -51,11 +52,11 @@ def json_values(data: bytes, context: Context, account: Decoded) -> Iterator[tup
         try:
             yield line, msgspec.json.decode(text)
         except ValueError:
-            account.reject(context, line, _NOT_JSON, text)
+            notes.reject(context, line, _NOT_JSON, text)
 
 
 def read_lines(
-    data: bytes, read: Callable[[bytes], pl.DataFrame | None], context: Context, account: Decoded
+    data: bytes, read: Callable[[bytes], pl.DataFrame | None], context: Context, notes: Decoded
 ) -> pl.DataFrame | None:
     """Apply a columnar reader of JSON Lines, and add the column LINE. None means that `json_values` has to do it.
 
@@ -76,8 +77,14 @@ def read_lines(
     if frame is None or frame.height != len(whole):
         return None
     for number in broken:
-        account.reject(context, number, _NOT_JSON, lines[number - 1])
+        notes.reject(context, number, _NOT_JSON, lines[number - 1])
     return frame.with_columns(pl.Series(LINE, whole))
+
+
+def line_getter(data: bytes) -> Callable[[int], bytes]:
+    """Gives a line by its number. The data is split only once a reject asks for one."""
+    lines = cache(lambda: data.split(b"\n"))
+    return lambda number: lines()[number - 1]
 
 
 def is_one_document(text: bytes) -> bool:

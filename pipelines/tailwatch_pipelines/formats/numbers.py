@@ -77,7 +77,7 @@ def _tidy(column: pl.Series) -> pl.Series:
 
 
 def _decimal_mark(texts: dict[str, pl.Series], types: dict[str, pl.DataType]) -> DecimalMark:
-    """The mark that most of the cells with only one reading use."""
+    """The decimal mark that most of the unambiguous cells use."""
     points = commas = 0
     points_group = False
     for text in texts.values():

@@ -38,8 +38,8 @@ def read_series(data: bytes, context: Context) -> pl.DataFrame:
         table = read_table(text, context, _is_header)
     except InputError as error:
         raise InputError(f"{error}; the table needs the columns `time` and `value`") from None
-    if table.account.rejects:
-        raise InputError(str(table.account.rejects[0]))
+    if table.notes.rejects:
+        raise InputError(str(table.notes.rejects[0]))
     cells = table.frame
     name = "value" if "value" in cells.columns else next(c for c in cells.columns if c not in ("time", LINE))
     try:

@@ -1,4 +1,4 @@
-"""What receivers have been told, and what they have yet to be told. Both change in one transaction, so a crash
+"""The notices that receivers were last sent, and those that wait. Both change in one transaction, so a crash
 neither loses a message nor makes a second one."""
 
 import hashlib
@@ -14,20 +14,20 @@ from tailwatch.alerts.wording import alert_id
 from tailwatch.options import AlertOptions, Webhook
 from tailwatch.store.store import Store
 
-TOLD, OUTBOX = "alerts/told/", "alerts/outbox/"
+SENT, OUTBOX = "alerts/told/", "alerts/outbox/"
 # Alertmanager's documentation asks for resolved alerts to be repeated for this long.
 RESOLVED_REPEATS = timedelta(minutes=5)
 # A cause that is revised back and forth is not worth a message each time.
 REVISION_PAUSE = timedelta(minutes=5)
 
-Occasion = Literal["firing", "revised", "reminder", "acknowledged", "resolved"]
+NoticeEvent = Literal["firing", "revised", "reminder", "acknowledged", "resolved"]
 
 
 class Notice(BaseModel):
     """A webhook's body. A notice that is delivered twice has the same `id`."""
 
     id: str
-    event: Occasion
+    event: NoticeEvent
     time: datetime
     alert: Alert
 
@@ -41,24 +41,24 @@ class Outbox:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def told(self) -> dict[str, Notice]:
+    def sent(self) -> dict[str, Notice]:
         """The last notice of each alert that is firing, or has only just resolved."""
-        notices = map(Notice.model_validate_json, self._store.state.under(TOLD).values())
+        notices = map(Notice.model_validate_json, self._store.state.under(SENT).values())
         return {notice.alert.id: notice for notice in notices}
 
     def announce(self, firing: Sequence[Alert], now: datetime, options: AlertOptions) -> None:
-        told = self.told()
+        sent = self.sent()
         alerts = {alert.id: alert for alert in firing}
-        alerts |= Ledger(self._store).get(id for id in told.keys() - alerts.keys() if told[id].event != "resolved")
+        alerts |= Ledger(self._store).get(id for id in sent.keys() - alerts.keys() if sent[id].event != "resolved")
         notices = [
             Notice(id=alert_id(alert.kind, alert.id, event, now.isoformat()), event=event, time=now, alert=alert)
-            for alert, event in _news(alerts, told, now, options)
+            for alert, event in _due_notices(alerts, sent, now, options)
         ]
         if notices:
             self._post(notices, options.webhooks)
-        for id in told.keys() - {notice.alert.id for notice in notices}:
-            if told[id].event == "resolved" and now - told[id].time > RESOLVED_REPEATS:
-                self._store.state.delete(TOLD + id)
+        for id in sent.keys() - {notice.alert.id for notice in notices}:
+            if sent[id].event == "resolved" and now - sent[id].time > RESOLVED_REPEATS:
+                self._store.state.delete(SENT + id)
 
     def waiting(self, webhook: Webhook) -> dict[str, Notice]:
         """Oldest first, by the key that `remove` takes."""
@@ -78,7 +78,7 @@ class Outbox:
         last = max((int(key.rpartition("/")[2]) for key in self._store.state.under(OUTBOX)), default=0)
         values = {}
         for serial, notice in enumerate(notices, last + 1):
-            body = values[TOLD + notice.alert.id] = notice.model_dump_json().encode()
+            body = values[SENT + notice.alert.id] = notice.model_dump_json().encode()
             for webhook in webhooks:
                 if notice.alert.kind in webhook.kinds:
                     values[f"{queue_of(webhook)}{serial:012}"] = body
@@ -86,10 +86,10 @@ class Outbox:
             self._store.state.write(session, values)
 
 
-def _news(
-    alerts: Mapping[str, Alert], told: Mapping[str, Notice], now: datetime, options: AlertOptions
-) -> Iterator[tuple[Alert, Occasion]]:
-    open_notices = {id: notice for id, notice in told.items() if notice.event != "resolved"}
+def _due_notices(
+    alerts: Mapping[str, Alert], sent: Mapping[str, Notice], now: datetime, options: AlertOptions
+) -> Iterator[tuple[Alert, NoticeEvent]]:
+    open_notices = {id: notice for id, notice in sent.items() if notice.event != "resolved"}
     for id, last in sorted(open_notices.items()):
         alert = alerts.get(id) or last.alert.resolved(now, "Withdrawn.")
         if event := _follow_up(alert, last, now, options):
@@ -103,7 +103,7 @@ def _news(
             yield alert, "firing"
 
 
-def _follow_up(alert: Alert, last: Notice, now: datetime, options: AlertOptions) -> Occasion | None:
+def _follow_up(alert: Alert, last: Notice, now: datetime, options: AlertOptions) -> NoticeEvent | None:
     if not alert.firing:
         return "resolved"
     if alert.acknowledged and not last.alert.acknowledged:

@@ -145,13 +145,13 @@ class AlertmanagerSender(Receiver):
         now = self._store.clock()
         if self.is_backing_off(now):
             return
-        told = Outbox(self._store).told()
-        current = Ledger(self._store).get(id for id, notice in told.items() if notice.event != "resolved")
+        sent = Outbox(self._store).sent()
+        current = Ledger(self._store).get(id for id, notice in sent.items() if notice.event != "resolved")
         muted = {id for id, alert in current.items() if alert.firing and (alert.acknowledged or alert.silenced_by)}
-        content = {notice.id for notice in told.values()}, muted
+        content = {notice.id for notice in sent.values()}, muted
         if self._sent and self._sent[1] == content and timedelta() <= now - self._sent[0] < self._round:
             return
-        alerts = [self._posted(current.get(id, notice.alert), notice, now) for id, notice in told.items()]
+        alerts = [self._posted(current.get(id, notice.alert), notice, now) for id, notice in sent.items()]
         try:
             self.request("POST", f"{self._api}/alerts", json=[*alerts, *([self._heartbeat(now)] if healthy else [])])
             self._mirror_silences([current[id] for id in sorted(muted)], now)

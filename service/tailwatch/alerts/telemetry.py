@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import polars as pl
 from pydantic import AwareDatetime, BaseModel
 
-from tailwatch.alerts.groups import Crowd, Member
+from tailwatch.alerts.groups import Grouping, Member
 from tailwatch.offsets import LOST_PREFIX
 from tailwatch.options import AlertOptions
 from tailwatch.store.state import State
@@ -159,13 +159,13 @@ def _names(members: Sequence[Member]) -> str:
     return listed(member.name for member in members)
 
 
-SILENT_SOURCES = Crowd(
+SILENT_SOURCES = Grouping(
     "telemetry",
     ["silent"],
     lambda members: f"No telemetry from {_names(members)}",
     "Its sources are back, or were silent for as long as samples are kept.",
 )
-KAFKA_LOSSES = Crowd(
+KAFKA_LOSSES = Grouping(
     "telemetry",
     ["kafka_retention"],
     lambda members: f"Kafka deleted unread messages of {_names(members)}",

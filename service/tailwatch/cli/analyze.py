@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from tailwatch.cli import flags
-from tailwatch.cli.output import console, print_json, print_table, say, warn
+from tailwatch.cli.output import console, print_table, say, show, warn
 from tailwatch.cli.verdicts import print_verdict
 
 if TYPE_CHECKING:
@@ -43,11 +43,9 @@ def analyze(
     if (start or end) and not archive:
         raise typer.BadParameter("--from and --to need --archive URL")
     from tailwatch.analysis import analysis_of, unaccounted_stops
-    from tailwatch.config import load_settings
     from tailwatch.offline import archived, loaded
-    from tailwatch.spans import span_between
 
-    settings, span = load_settings(config, executor=executor, archive={"url": archive}), span_between(start, end)
+    settings, span = flags.settings(config, executor=executor, archive={"url": archive}), flags.span(start, end)
     with loaded(paths, settings, job=job, device=device) if paths else archived(settings, span) as service:
         with console(stderr=True).status("Analysing"):
             analysis = analysis_of(service)
@@ -58,10 +56,7 @@ def analyze(
             from tailwatch.web.report import write_report
 
             write_report(html, **dict(analysis), history=service.history())
-    if as_json:
-        print_json(analysis)
-    else:
-        _print_analysis(analysis, rows)
+    show(analysis, as_json, _print_analysis, rows)
 
 
 def _print_analysis(analysis: "Analysis", rows: "dict[RecordName, int]") -> None:

@@ -34,14 +34,13 @@ def inspect(
     Example: `tailwatch inspect all_reduce.log counters/ --device leaf1`
     """
     from tailwatch.cli import inspection
-    from tailwatch.config import load_settings
 
     if list_formats:
         inspection.print_formats(as_json)
         return
     if not paths:
         raise typer.BadParameter("give a file, a folder, or - for standard input", param_hint="PATH")
-    context = load_settings(config).context("input", utc_now(), job=job, device=device)
+    context = flags.settings(config).context("input", utc_now(), job=job, device=device)
     inspection.inspect_files(paths, context, format, as_json)
 
 
@@ -59,7 +58,6 @@ def ingest(
 
     Example: `tailwatch ingest logs/ links.csv --url http://127.0.0.1:8480`
     """
-    from tailwatch.config import load_settings
     from tailwatch.ingest.files import find_files
     from tailwatch.ingest.loading import load_files
     from tailwatch.offline import warn_of
@@ -67,7 +65,7 @@ def ingest(
 
     if bool(url) == bool(data):
         raise typer.BadParameter("give either --url URL or --data DIR")
-    settings = load_settings(config, data=data)
+    settings = flags.settings(config, data=data)
     if url:
         receipt = _send(paths, url, settings, {"job": job, "device": device}, format)
     else:
@@ -87,7 +85,7 @@ def ingest(
 def _send(
     paths: list[str], url: str, settings: "Settings", names: dict[str, str | None], format: str | None
 ) -> "Receipt":
-    """The bytes go as they are, so the service keeps what it rejects. Of our settings, `[read]` goes along."""
+    """The files are sent undecoded, so that the service keeps what it rejects. `[read]` is sent with them."""
     from tailwatch.client import Client
     from tailwatch.ingest.batching import Receipt
     from tailwatch.ingest.files import read_pieces
@@ -116,7 +114,7 @@ def ship(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders or quoted globs.")],
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new lines and files.")] = False,
     url: flags.OptionalUrl = None,
-    kafka: Annotated[str | None, typer.Option(metavar="SERVERS", help="Kafka bootstrap servers.")] = None,
+    kafka: flags.Kafka = None,
     topic: Annotated[str | None, typer.Option(help="The topic to write to.", show_default="telemetry")] = None,
     job: flags.Job = None,
     device: flags.Device = None,

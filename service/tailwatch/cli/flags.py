@@ -2,9 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+if TYPE_CHECKING:
+    from tailwatch.config import Settings
+    from tailwatch_pipelines.history import Span
 
 DEFAULT_URL = "http://127.0.0.1:8480"
 
@@ -32,6 +36,19 @@ Executor = Annotated[
     Literal["local", "ray"] | None,
     typer.Option("--executor", help="Where the analyses' heavy steps run.", show_default="local"),
 ]
+
+
+def settings(config: Path | None, **given: Any) -> "Settings":
+    """Imported late, as `span` is too: both need polars, which `--help` should not wait for."""
+    from tailwatch.config import load_settings
+
+    return load_settings(config, **given)
+
+
+def span(start: str | None, end: str | None) -> "Span":
+    from tailwatch.spans import span_between
+
+    return span_between(start, end)
 
 
 def topic_names(given: list[str] | None, following: list[str]) -> list[str] | None:

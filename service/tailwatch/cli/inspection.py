@@ -14,6 +14,7 @@ from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.formats.base import Context, Decoded, Reject, combine
 from tailwatch_pipelines.records import RECORDS, TIME, RecordName
+from tailwatch_pipelines.wording import period_text
 
 _SHOWN_ROWS, _SHOWN_REJECTS, _SHOWN_NAMES = 3, 10, 40
 _ROWS_A_WRITE = 20_000
@@ -21,7 +22,7 @@ _ROWS_A_WRITE = 20_000
 
 @dataclass
 class _Summary:
-    """One file's account. Of its rows only the first few are kept, so a file of any length fits in memory."""
+    """What was read from one file. Of its rows only the first few are kept, so a file of any length fits in memory."""
 
     notes: Decoded = field(default_factory=Decoded)
     rejects: list[Reject] = field(default_factory=list)
@@ -96,7 +97,7 @@ def _print_summary(source: str, summary: _Summary) -> None:
     say(f"{source}: {notes.format}, {summary.rows.total():,} rows, {notes.rejected:,} set aside", "bold")
     for name, frame in summary.first_rows.items():
         times = summary.times[name]
-        span = f", {min(times):%Y-%m-%d %H:%M:%S} to {max(times):%Y-%m-%d %H:%M:%S} UTC" if times else ""
+        span = f", {period_text(min(times), max(times))}" if times else ""
         say(f"\n{name}: {summary.rows[name]:,} rows{span}")
         _print_first_rows(_with_text_times(frame))
     if notes.stamped:

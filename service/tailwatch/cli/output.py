@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pydantic_core import to_json
 from rich import box
@@ -39,6 +39,13 @@ def warn(text: object) -> None:
 def print_json(value: object) -> None:
     """Takes pydantic models, dataclasses, times and plain containers."""
     print(to_json(value, indent=2, inf_nan_mode="null").decode())
+
+
+def show(result: object, as_json: bool, print_text: Callable[..., None], *arguments: object) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print_text(result, *arguments)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:

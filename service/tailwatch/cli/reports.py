@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from tailwatch.cli import flags
-from tailwatch.cli.output import console, plain, print_json, print_table, say
+from tailwatch.cli.output import console, plain, print_table, say, show
 from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.wording import counted, figure, listed, period_text
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from tailwatch_pipelines.reports.results import AuditReport, Coverage, Drain, Finding, Inventory, LeafCapacity
 
 Report = TypeVar("Report", bound="BaseModel")
-FOUND = 1
 # More findings of one sort than this are folded into a list of their places.
 MOST_IN_FULL, MOST_PLACES = 3, 16
 MOST_NICS = 1000
@@ -34,6 +34,8 @@ MOST_OUTCOMES = 30
 
 @dataclass(frozen=True)
 class Source:
+    """Where a report comes from: files, or a running service."""
+
     paths: list[str] | None
     url: str | None
     config: Path | None
@@ -47,7 +49,6 @@ class Source:
         from pydantic import ValidationError
 
         from tailwatch.client import Client
-        from tailwatch.config import load_settings
         from tailwatch.offline import loaded
 
         if self.paths and self.url:
@@ -58,7 +59,7 @@ class Source:
             except ValidationError:
                 raise InputError(f"the answer to {route} is not a Tailwatch report; check --url") from None
         with (
-            loaded(self.paths, load_settings(self.config), job=self.job, device=self.device) as service,
+            loaded(self.paths, flags.settings(self.config), job=self.job, device=self.device) as service,
             console(stderr=True).status("Analysing"),
         ):
             return of_files(service)
@@ -82,14 +83,10 @@ def doctor(
     report = Source(paths, url, config, job, device).report(
         Coverage, partial(coverage_of, live=False), "/api/v1/coverage"
     )
-    if as_json:
-        print_json(report)
-    else:
-        _print_coverage(report)
+    show(report, as_json, _print_coverage)
 
 
 def _print_coverage(report: "Coverage") -> None:
-    from tailwatch_pipelines.wording import counted, figure
 
     mapped = f"{report.mapped_gpus:,} of {counted(report.gpus, 'GPU')} mapped to a switch port"
     say(f"{mapped}; data from {counted(report.devices, 'device')}; {counted(len(report.gaps), 'gap')}", "bold")
@@ -133,15 +130,11 @@ def audit(
     from tailwatch_pipelines.reports.results import AuditReport
 
     report = Source(paths, url, config, device=device).report(AuditReport, audit_of_files, "/api/v1/audit")
-    if as_json:
-        print_json(report)
-    else:
-        _print_audit(report, everything)
-    raise typer.Exit(FOUND if report.findings else 0)
+    show(report, as_json, _print_audit, everything)
+    raise typer.Exit(1 if report.findings else 0)
 
 
 def _print_audit(report: "AuditReport", everything: bool) -> None:
-    from tailwatch_pipelines.wording import counted
 
     say(
         f"{counted(len(report.findings), 'finding')} in {counted(report.links, 'link')}, "
@@ -159,7 +152,6 @@ def _print_audit(report: "AuditReport", everything: bool) -> None:
 
 
 def _print_findings(findings: "list[Finding]", everything: bool) -> None:
-
     say(f"\n{findings[0].check}: {findings[0].title} ({len(findings):,})", "bold yellow")
     shown = findings if everything or len(findings) <= MOST_IN_FULL else findings[:1]
     for fix, fixed_alike in groupby(shown, lambda finding: finding.fix):
@@ -167,8 +159,8 @@ def _print_findings(findings: "list[Finding]", everything: bool) -> None:
             say(f"  {finding.message}")
         say(f"  Fix: {fix}", "green")
     if rest := findings[len(shown) :]:
-        more = f" and {len(rest) - MOST_PLACES:,} more" if len(rest) > MOST_PLACES else ""
-        say(f"  Likewise {', '.join(finding.brief for finding in rest[:MOST_PLACES])}{more}; --all has the details.")
+        places = listed((finding.brief for finding in rest), MOST_PLACES, ranked=True)
+        say(f"  Likewise {places}; --all has the details.")
 
 
 def _print_leaves(leaves: "list[LeafCapacity]", everything: bool) -> None:
@@ -221,7 +213,7 @@ def inventory(
             device=drain,
             at=at,
         )
-        (print_json if as_json else _print_drain)(touched)
+        show(touched, as_json, _print_drain)
         return
     found = source.report(
         Inventory,
@@ -229,7 +221,7 @@ def inventory(
         "/api/v1/inventory",
         device=device, port=port, gpu=gpu, job=job, at=at, limit=MOST_NICS,
     )  # fmt: skip
-    (print_json if as_json else _print_nics)(found)
+    show(found, as_json, _print_nics)
 
 
 def _print_nics(found: "Inventory") -> None:
@@ -252,7 +244,6 @@ def _print_nics(found: "Inventory") -> None:
 
 def _print_drain(touched: "Drain") -> None:
     from tailwatch_pipelines.reports.capacity import ratio_text
-    from tailwatch_pipelines.wording import counted, listed
 
     outcome = f": {touched.note}" if touched.note else f" would touch {counted(len(touched.jobs), 'job')}"
     say(f"Draining {touched.device}{outcome}.", "bold")
@@ -285,11 +276,10 @@ def bottleneck(
 
     Example: `tailwatch bottleneck traces/ dcgm.prom`
     """
-    from tailwatch.spans import span_between
     from tailwatch_pipelines.reports.bottleneck.report import bottlenecks
     from tailwatch_pipelines.reports.bottleneck.results import BottleneckReport
 
-    span = span_between(start, end)
+    span = flags.span(start, end)
 
     def of_files(service: "Service") -> BottleneckReport:
         return bottlenecks(service.history(), span, service.settings.reports, job)
@@ -301,15 +291,10 @@ def bottleneck(
         raise InputError(
             f"no collectives, profiler steps or GPU activity of {whose} in that period (benchmarks have no bound)"
         )
-    if as_json:
-        print_json(report)
-    else:
-        _print_shares(report)
-        _print_traffic(report)
+    show(report, as_json, _print_bottlenecks)
 
 
-def _print_shares(report: "BottleneckReport") -> None:
-    from tailwatch_pipelines.wording import period_text
+def _print_bottlenecks(report: "BottleneckReport") -> None:
 
     say(f"Shares of wall-clock time, and the most to gain, for {period_text(report.start, report.end)}", "bold")
     numbers = [
@@ -341,11 +326,6 @@ def _print_shares(report: "BottleneckReport") -> None:
         say(" ".join([job.summary, *(note for note in job.notes if note not in common)]))
     for note in common:
         say(note, "dim")
-
-
-def _print_traffic(report: "BottleneckReport") -> None:
-    from tailwatch_pipelines.wording import figure
-
     rows = [[job.job, *(figure(value) for _, value in job.traffic)] for job in report.jobs if job.traffic]
     if rows:
         say("\nEast-west traffic, in Gb/s for each GPU", "bold")
@@ -375,13 +355,12 @@ def accept(
 
     Example: `tailwatch accept burn-in/ --criteria limits.toml --report acceptance.md`
     """
-    from tailwatch.spans import span_between
     from tailwatch_pipelines.reports.accept import report as acceptance
     from tailwatch_pipelines.reports.accept.criteria import parse_criteria
     from tailwatch_pipelines.reports.accept.markdown import as_markdown
     from tailwatch_pipelines.reports.accept.results import AcceptanceReport
 
-    text, span = _read_criteria(criteria) if criteria else None, span_between(start, end)
+    text, span = _read_criteria(criteria) if criteria else None, flags.span(start, end)
     wanted = None if text is None else parse_criteria(text, str(criteria))
 
     def of_files(service: "Service") -> AcceptanceReport:
@@ -391,10 +370,7 @@ def accept(
     report = Source(paths, url, config, job, device).report(AcceptanceReport, of_files, "/api/v1/accept", **params)
     if report_path:
         report_path.write_text(as_markdown(report, version("tailwatch")), encoding="utf-8")
-    if as_json:
-        print_json(report)
-    else:
-        _print_acceptance(report)
+    show(report, as_json, _print_acceptance)
     raise typer.Exit(EXIT_STATUS[report.verdict])
 
 
@@ -407,7 +383,6 @@ def _read_criteria(path: Path) -> str:
 
 
 def _print_acceptance(report: "AcceptanceReport") -> None:
-    from tailwatch_pipelines.wording import figure, period_text
 
     outcomes = sorted(report.outcomes, key=lambda outcome: ["fail", "inconclusive", "pass"].index(outcome.verdict))
     rows = [
@@ -418,11 +393,9 @@ def _print_acceptance(report: "AcceptanceReport") -> None:
         print_table(
             ["Verdict", "Subject", "Criterion", "Limit", "Measured", "Detail"], rows, right=["Limit", "Measured"]
         )
-        say(
-            f"and {len(outcomes) - len(rows):,} more; --json and --report have them all\n"
-            if outcomes[MOST_OUTCOMES:]
-            else ""
-        )
+        if more := len(outcomes) - len(rows):
+            say(f"and {more:,} more; --json and --report have them all")
+        say()
     for sweep in report.sweeps:
         for number, group in enumerate(sweep.groups, 1):
             say(f"{sweep.op} group {number}: {' '.join(group)}")

@@ -30,11 +30,10 @@ def serve(
     Example: `tailwatch serve --data /var/lib/tailwatch --kafka broker:9092 --topic telemetry nccl`
     """
     from tailwatch import server
-    from tailwatch.config import load_settings
 
     topics = flags.topic_names(topic, context.args)
     sections = {"kafka": {"servers": kafka, "topics": topics}, "archive": {"url": archive}}
-    settings = load_settings(config, data=data, host=host, port=port, executor=executor, **sections)
+    settings = flags.settings(config, data=data, host=host, port=port, executor=executor, **sections)
     if topics and not settings.kafka.servers:
         raise typer.BadParameter("--topic needs --kafka SERVERS")
     if take_over and not settings.archive.url:
@@ -73,9 +72,8 @@ def demo(
             feed.until_stopped(sending)
             return
         from tailwatch import server
-        from tailwatch.config import load_settings
 
-        settings = load_settings(config, data=folder, host=host, port=port)
+        settings = flags.settings(config, data=folder, host=host, port=port)
         say(f"A simulated cluster of 48 GPUs is starting at {settings.url}/ (Ctrl-C stops it).")
         server.serve(settings, extra_tasks={"demo": feed.feed_service})
 
@@ -91,11 +89,10 @@ def worker(
 
     Example: `tailwatch worker --kafka broker:9092 --topic telemetry nccl --archive s3://telemetry/tailwatch`
     """
-    from tailwatch.config import load_settings
     from tailwatch.worker import work
 
     topics = flags.topic_names(topic, context.args)
-    work(load_settings(config, kafka={"servers": kafka, "topics": topics}, archive={"url": archive}))
+    work(flags.settings(config, kafka={"servers": kafka, "topics": topics}, archive={"url": archive}))
 
 
 def provision(
@@ -124,7 +121,6 @@ def provision(
     """
     from pydantic import SecretStr
 
-    from tailwatch.config import load_settings
     from tailwatch.grafana import options_of, provision_configured
     from tailwatch_dashboards.provisioning.base import ProvisionError
     from tailwatch_dashboards.provisioning.files import write_files
@@ -137,7 +133,7 @@ def provision(
         "datasource": False if no_datasource else None,
         "plugins": False if no_plugins else None,
     }
-    settings = load_settings(config, grafana=given)
+    settings = flags.settings(config, grafana=given)
     if (grafana and out) or not (out or settings.grafana.url):
         raise typer.BadParameter("give either --grafana URL or --out DIR")
     if not (settings.grafana.token or settings.grafana.user) and (token := os.environ.get("GRAFANA_TOKEN")):

@@ -10,6 +10,7 @@ import typer
 from tailwatch.cli import flags
 from tailwatch.cli.output import print_json, print_table, say, warn
 from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.wording import size_text
 
 if TYPE_CHECKING:
     from tailwatch.client import Client
@@ -31,10 +32,9 @@ def sql(
     Example: `tailwatch sql "SELECT device, port, max(drops) FROM ports GROUP BY ALL" --from 2026-11-02`
     """
     from tailwatch.service import Service
-    from tailwatch.spans import span_between
     from tailwatch.store.sandbox import Answer, run_sql
 
-    span = span_between(start, end)
+    span = flags.span(start, end)
     with _store_at(url, data, config) as service:
         if isinstance(service, Service):
             answer = run_sql(service.store, query, span, limit, service.settings.limits.query_seconds)
@@ -64,13 +64,12 @@ def export(
     Example: `tailwatch export evidence/ --from 2026-11-02T02:00Z --to 2026-11-02T04:00Z`
     """
     from tailwatch.service import Service
-    from tailwatch.spans import span_between
     from tailwatch.store import export as files
     from tailwatch_pipelines.records import RECORDS
 
     if unknown := set(record or ()) - RECORDS.keys():
         raise typer.BadParameter(f"{unknown.pop()!r} is not one of {', '.join(RECORDS)}", param_hint="--record")
-    span = span_between(start, end)
+    span = flags.span(start, end)
     paths = {name: target / f"{name}.{format}" for name in RECORDS if not record or name in record}
     if taken := [path for path in paths.values() if path.exists()]:
         raise typer.BadParameter(f"{taken[0]} exists already")
@@ -116,11 +115,10 @@ def backup(
             _download(service, Path(scratch, "backup.tar"), partial)
         partial.replace(target)
     size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
-    say(f"{size / 1e6:,.1f} MB copied to {target}")
+    say(f"{size_text(size)} copied to {target}")
 
 
 def _download(client: "Client", archive: Path, folder: Path) -> None:
-
     client.download("/api/v1/backup", archive)
     try:
         with tarfile.open(archive) as opened:
@@ -163,19 +161,17 @@ def archive(data: flags.Data = None, archive: flags.Archive = None, config: flag
     """
     from tailwatch.archive.bucket import open_bucket
     from tailwatch.archive.moving import move_store
-    from tailwatch.config import load_settings
 
-    settings = load_settings(config, data=data, archive={"url": archive})
+    settings = flags.settings(config, data=data, archive={"url": archive})
     bucket = open_bucket(settings.archive)
     files, size_bytes = move_store(settings, bucket)
-    say(f"{bucket.url} holds the samples, as {files:,} files of {size_bytes / 1e6:,.1f} MB in all.")
+    say(f"{bucket.url} holds the samples, as {files:,} files of {size_text(size_bytes)} in all.")
     say(f"From now on: tailwatch serve --data {settings.data} --archive {bucket.url}")
 
 
 def _store_at(url: str | None, data: Path | None, config: Path | None) -> "Client | Service":
     """With neither flag, the service is at TAILWATCH_URL or on this machine. Use the result in a `with`."""
     from tailwatch.client import Client
-    from tailwatch.config import load_settings
     from tailwatch.service import Service
     from tailwatch.store.database import FILE_NAME
 
@@ -185,4 +181,4 @@ def _store_at(url: str | None, data: Path | None, config: Path | None) -> "Clien
         return Client(flags.service_url(url))
     if not (data / FILE_NAME).is_file():
         raise InputError(f"{data} holds no store")
-    return Service(load_settings(config, data=data))
+    return Service(flags.settings(config, data=data))

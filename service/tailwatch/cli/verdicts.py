@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from tailwatch_pipelines.regressions.layout import Table
     from tailwatch_pipelines.regressions.results import Verdict
 
-MAX_REJECTS_SHOWN = 20
-
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a ticket or a pull request.")]
+
+MAX_REJECTS_SHOWN = 20
 POLL_SECONDS = 2
 EXIT_STATUS: dict[str, int] = {"no_change": 0, "improvement": 0, "regression": 1, "inconclusive": 3}
 STYLES: dict[str, str] = {"regression": "bold red", "improvement": "green", "inconclusive": "yellow"}
@@ -48,14 +48,13 @@ def compare(
 
     Example: `tailwatch compare runs/nccl-2.18/ runs/nccl-2.21/`
     """
-    from tailwatch.config import load_settings
     from tailwatch_pipelines.regressions import compare as comparing
 
     if as_json and as_markdown:
         raise typer.BadParameter("choose one of --json and --markdown")
     if before == after == "-":
         raise typer.BadParameter("only one side can come from standard input")
-    settings = load_settings(config)
+    settings = flags.settings(config)
     old, new = (_read(path, settings, job, device) for path in (before, after))
     verdict = comparing.compare(
         old.records, new.records, settings.regressions, files=old.files | new.files, failures=new.failures
@@ -146,7 +145,6 @@ def gate(
     Example: `tailwatch gate $(tailwatch change firmware --scope 'gpu-a0[1-8]' --to 28.42) && ./upgrade-the-rest`
     """
     from tailwatch.client import Client
-    from tailwatch.config import load_settings
     from tailwatch_pipelines.regressions.envelope import accept
     from tailwatch_pipelines.regressions.results import Regression
 
@@ -154,7 +152,7 @@ def gate(
         raise typer.BadParameter("choose one of --json and --markdown")
     if not change.strip():
         raise typer.BadParameter("the change's id is empty")
-    thresholds, client = load_settings(config).regressions, Client(url)
+    thresholds, client = flags.settings(config).regressions, Client(url)
     deadline, said = time.monotonic() + timeout, ""
     while True:
         verdict = Regression.model_validate(client.get(f"/api/v1/regressions/{quote(change.strip(), safe='')}"))
@@ -189,11 +187,10 @@ def changepoints(
 
     Example: `tailwatch changepoints step-times.csv --min-effect 0.05`
     """
-    from tailwatch.config import load_settings
     from tailwatch_pipelines.regressions.changepoints import MIN_EFFECT
     from tailwatch_pipelines.regressions.series import change_points, read_series
 
-    context = load_settings(config).context("stdin" if file == "-" else file, utc_now())
+    context = flags.settings(config).context("stdin" if file == "-" else file, utc_now())
     with sys.stdin.buffer if file == "-" else Path(file).open("rb") as stream:
         data = stream.read(context.limits.max_bytes + 1)
     if len(data) > context.limits.max_bytes:

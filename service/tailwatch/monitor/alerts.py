@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 
 import polars as pl
 
-from tailwatch.alerts import audit, telemetry
+from tailwatch.alerts import telemetry
 from tailwatch.alerts.freshness import Freshness
-from tailwatch.alerts.groups import Crowd, Member, regrouped
+from tailwatch.alerts.groups import FINDINGS, Grouping, Member, finding_member, regrouped
 from tailwatch.alerts.ledger import INSTANT, Ledger
 from tailwatch.alerts.model import Alert
 from tailwatch.alerts.outbox import Outbox
@@ -111,8 +111,8 @@ class _Watch:
         )
         if "findings" in written:
             findings = tick.store.results.overlapping("findings", Finding)
-            members = [audit.finding_member(finding, tick.watermark) for finding in findings]
-            _regroup(tick, audit.FINDINGS, members, firing, tick.watermark)
+            members = [finding_member(finding, tick.watermark) for finding in findings]
+            _regroup(tick, FINDINGS, members, firing, tick.watermark)
 
     def _watch_telemetry(self, tick: Tick, firing: Sequence[Alert]) -> None:
         store, options = tick.store, tick.settings.alerts
@@ -147,8 +147,8 @@ def _tenancies(tick: Tick, silent: pl.DataFrame, sources: pl.DataFrame, slack: t
     return pl.concat([held, respelled.with_columns(host="sent").drop("sent")])
 
 
-def _regroup(tick: Tick, crowd: Crowd, members: Iterable[Member], firing: Sequence[Alert], now: datetime) -> None:
+def _regroup(tick: Tick, grouping: Grouping, members: Iterable[Member], firing: Sequence[Alert], now: datetime) -> None:
     window, ledger = timedelta(seconds=tick.settings.alerts.group_seconds), Ledger(tick.store)
     raising.record(
-        tick, regrouped(crowd, members, firing, now=now, window=window, exists=lambda id: bool(ledger.get([id])))
+        tick, regrouped(grouping, members, firing, now=now, window=window, exists=lambda id: bool(ledger.get([id])))
     )

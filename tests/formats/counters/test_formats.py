@@ -122,6 +122,15 @@ def test_a_terminal_capture_may_have_a_prompt_log_lines_and_a_cut_end():
     assert (decoded.accepted, [reject.line for reject in decoded.rejects]) == (1, [19])
 
 
+@pytest.mark.parametrize(
+    "stream", ["{0}{1}\n", "// pasted\n{0},\n{1},\n", "```json\n{0}\n\n{1}\n```\n", '{0}{1}{{"tags":\n'], ids=repr
+)
+def test_json_messages_may_be_joined_or_pasted(stream):
+    events = (f'{{"tags":{{"source":"a","port":"{port}"}},"values":{{"drops":1}}}}' for port in "pq")
+    decoded = read(stream.format(*events), "gnmic-event")
+    assert ([row["port"] for row in rows(decoded)], decoded.rejected) == (["p", "q"], stream.count("tags"))
+
+
 def test_gnmic_subtrees_take_their_keys_from_the_tree():
     tree = {
         "oc-if:interface": [

@@ -25,7 +25,7 @@ def _unquoted(name: str) -> str:
 def _decode(data: bytes, context: Context) -> Decoded:
     # Comments give way to their line ends, so that lines keep their numbers.
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), data.decode())
-    account = Decoded(understood={"edges": "links (planned)"})
+    notes = Decoded(understood={"edges": "links (planned)"})
     rows: list[dict[str, object]] = []
     kinds: dict[object, str | None] = {}
     line, counted = 1, 0
@@ -41,12 +41,12 @@ def _decode(data: bytes, context: Context) -> Decoded:
                 rows.append({**link, LINE: line, **{key: attributes.get(key) for key in _LINK_ATTRIBUTES}})
             else:
                 reason = 'the edge names no port; write "device":"port" at both ends'
-                account.reject(context, line, reason, f"graph {{\n{statement[0]}\n}}\n".encode())
+                notes.reject(context, line, reason, f"graph {{\n{statement[0]}\n}}\n".encode())
     if not rows:
         raise NoTelemetryError('the graph has no edge between two ports, as in "leaf1":"swp1" -- "spine1":"swp1"')
     for row in rows:
         row |= {"origin": "planned", "a_kind": kinds.get(row["a_device"]), "b_kind": kinds.get(row["b_device"])}
-    return combine([account, parse_dicts(LINKS, rows, context)])
+    return combine([notes, parse_dicts(LINKS, rows, context)])
 
 
 def _detect(head: bytes) -> bool:

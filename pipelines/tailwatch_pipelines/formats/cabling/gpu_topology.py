@@ -24,7 +24,7 @@ def _text(data: bytes) -> str:
 
 
 def _decode(data: bytes, context: Context) -> Decoded:
-    text, account = _text(data), Decoded()
+    text, notes = _text(data), Decoded()
     header = _header(text)
     if header is None:
         raise InputError("there is no matrix that starts with GPU0")
@@ -41,15 +41,15 @@ def _decode(data: bytes, context: Context) -> Decoded:
         cells = dict(zip(titles, gpu[2].split(), strict=False))
         distances = {nic: _DISTANCES.index(cells[nic]) for nic in nics if cells.get(nic) in _DISTANCES}
         if len(distances) < len(nics):
-            account.reject(context, number, "the row does not give a distance to every NIC", line.encode())
+            notes.reject(context, number, "the row does not give a distance to every NIC", line.encode())
             continue
         for nic in (nic for nic in nics if distances[nic] == min(distances.values())):
             served.setdefault(nic, []).append(gpu[1])
     names = dict(_LEGEND.findall(text))
-    account.skip("NICs that are nearest to no GPU", len(nics) - len(served))
-    account.understood["nearest NIC"] = "settings (key gpu, with the GPUs that each NIC serves)"
+    notes.skip("NICs that are nearest to no GPU", len(nics) - len(served))
+    notes.understood["nearest NIC"] = "settings (key gpu, with the GPUs that each NIC serves)"
     rows = [{"port": names.get(nic, nic), "key": "gpu", "value": " ".join(gpus)} for nic, gpus in served.items()]
-    return combine([account, parse_dicts(SETTINGS, rows, context)])
+    return combine([notes, parse_dicts(SETTINGS, rows, context)])
 
 
 FORMAT = Format("nvidia-smi-topo", "nvidia-smi topo -m", lambda head: _header(_text(head)) is not None, _decode)

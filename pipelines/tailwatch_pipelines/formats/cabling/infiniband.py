@@ -65,9 +65,9 @@ def guid(digits: str) -> str:
     return f"0x{int(digits, 16):016x}"
 
 
-def _link_records(cables: Sequence[Cable], time: datetime | None, context: Context, account: Decoded) -> Decoded:
+def _link_records(cables: Sequence[Cable], time: datetime | None, context: Context, notes: Decoded) -> Decoded:
     """One link for each cable, though it is listed from both ends. A host is always the `a` end."""
-    if not (cables or account.rejected):
+    if not (cables or notes.rejected):
         raise NoTelemetryError(f"{context.source}: lists no cabled ports")
     names = _names(end for cable in cables for end in (cable.near, cable.far))
     rows: dict[frozenset[tuple[str, int]], dict[str, object]] = {}
@@ -84,7 +84,7 @@ def _link_records(cables: Sequence[Cable], time: datetime | None, context: Conte
             row[f"{side}_device"], row[f"{side}_port"] = names[end.guid, end.port]
             row |= {f"{side}_kind": end.kind, f"{side}_guid": end.guid if end.guid.startswith("0x") else None}
         rows.setdefault(frozenset((end.guid, end.port) for end in ends), row | {LINE: cable.line})
-    decoded = combine([account, parse_dicts(LINKS, list(rows.values()), context)])
+    decoded = combine([notes, parse_dicts(LINKS, list(rows.values()), context)])
     decoded.stamped = time is None
     decoded.understood["width and rate"] = "speed_gbps (lanes times the nominal rate of a lane)"
     if nameless := len({key for (key, _), (device, _) in names.items() if device == key} - _aggregation_nodes(cables)):
@@ -133,7 +133,7 @@ def _generated_at(text: str, context: Context) -> datetime | None:
 
 
 def _decode_topology(data: bytes, context: Context) -> Decoded:
-    text, account, cables = data.decode(), Decoded(), []
+    text, notes, cables = data.decode(), Decoded(), []
     node: re.Match[str] | None = None
     for number, line in enumerate(text.split("\n"), 1):
         if node and (port := _PORT_LINE.match(line)):
@@ -142,14 +142,14 @@ def _decode_topology(data: bytes, context: Context) -> Decoded:
             cables.append(Cable(number, near, far, *_rate(port[6])))
         elif re.match(r"\s*\[\d", line):
             reason = "the port line is damaged" if node else "the port line has no Switch or Ca line above it"
-            account.reject(context, number, reason, f"{node[0] if node else ''}\n{line}\n".encode())
+            notes.reject(context, number, reason, f"{node[0] if node else ''}\n{line}\n".encode())
         elif re.match(r"\s*(?:Switch|Ca|Hca|Rt|vendid)", line):
             node = _NODE_LINE.match(line)
-    return _link_records(cables, _generated_at(text, context), context, account)
+    return _link_records(cables, _generated_at(text, context), context, notes)
 
 
 def _decode_ports(data: bytes, context: Context) -> Decoded:
-    account, cables = Decoded(), []
+    notes, cables = Decoded(), []
     for number, line in enumerate(data.decode().split("\n"), 1):
         port = _LISTED_PORT.match(line)
         if port and port[5]:
@@ -157,10 +157,10 @@ def _decode_ports(data: bytes, context: Context) -> Decoded:
             far = End(guid(port[7]), int(port[6]), port[5] == "SW", port[9])
             cables.append(Cable(number, near, far, *_rate(" ".join(port[4].split()))))
         elif port:
-            account.skip("ports without a cable")
+            notes.skip("ports without a cable")
         elif line.lstrip().startswith(("CA ", "SW ", "RT ")):
-            account.reject(context, number, "the port line is damaged", line.encode())
-    return _link_records(cables, None, context, account)
+            notes.reject(context, number, "the port line is damaged", line.encode())
+    return _link_records(cables, None, context, notes)
 
 
 def _has_line(pattern: re.Pattern[str], head: bytes) -> bool:
@@ -189,7 +189,7 @@ def _nominal(lane_gbps: float) -> float:
 
 
 def _decode_iblinkinfo(data: bytes, context: Context) -> Decoded:
-    account, links, switch_lids = Decoded(), [], set()
+    notes, links, switch_lids = Decoded(), [], set()
     node: re.Match[str] | None = None
     for number, line in enumerate(data.decode().split("\n"), 1):
         left, found, right = line.partition("==(")
@@ -204,9 +204,9 @@ def _decode_iblinkinfo(data: bytes, context: Context) -> Decoded:
             links.append((number, ends, int(far[1]), _nominal(float(far[2]))))
             switch_lids |= {ends[0].lid} if node and node[1] else set()
         elif re.search(r'\[ *\] ""', right):
-            account.skip("ports without a link")
+            notes.skip("ports without a link")
         else:
-            account.reject(context, number, "the port line is damaged", f"{node[0] if node else ''}\n{line}\n".encode())
+            notes.reject(context, number, "the port line is damaged", f"{node[0] if node else ''}\n{line}\n".encode())
     ports = [port for _, ends, _, _ in links for port in ends]
     # A peer is given by its LID, and its GUID is where the peer itself is listed.
     guids = {(port.lid, port.description): guid(port.guid) for port in ports if port.guid}
@@ -217,7 +217,7 @@ def _decode_iblinkinfo(data: bytes, context: Context) -> Decoded:
         return End(key, port.number, port.lid in switch_lids, port.description)
 
     cables = [Cable(number, end(near), end(far), width, rate) for number, (near, far), width, rate in links]
-    return _link_records(cables, None, context, account)
+    return _link_records(cables, None, context, notes)
 
 
 def _is_iblinkinfo(head: bytes) -> bool:

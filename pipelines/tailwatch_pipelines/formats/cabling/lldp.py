@@ -51,7 +51,7 @@ def _port(port: dict[str, Any]) -> str | None:
 
 
 def _decode(data: bytes, context: Context) -> Decoded:
-    account = Decoded(stamped=True, understood={"lldp": "links (seen; this device is the a end)"})
+    notes = Decoded(stamped=True, understood={"lldp": "links (seen; this device is the a end)"})
     rows = []
     for document in json_documents(data, context, dict[str, Any]):
         own = _first(_first(document.get("lldp_loc_chassis", document)).get("local-chassis")).get("chassis")
@@ -64,11 +64,11 @@ def _decode(data: bytes, context: Context) -> Decoded:
                 rows.append({"a_device": device, "a_port": name, "b_device": peer, "b_port": port})
             else:
                 raw = msgspec.json.encode({"lldp": {"interface": {name or "": neighbour}}})
-                account.reject(context, None, f"the neighbour on {name} has no chassis or no port", raw)
-    if not (rows or account.rejected):
+                notes.reject(context, None, f"the neighbour on {name} has no chassis or no port", raw)
+    if not (rows or notes.rejected):
         raise NoTelemetryError("lldpctl lists no neighbours")
     return combine(
-        [account, parse_dicts(LINKS, [row | {"time": context.now, "origin": "seen"} for row in rows], context)]
+        [notes, parse_dicts(LINKS, [row | {"time": context.now, "origin": "seen"} for row in rows], context)]
     )
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import polars as pl
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
+from tailwatch_pipelines.formats.base import Context, Decoded, combine
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
-from tailwatch_pipelines.formats.native.delimited import find_header, read_table
+from tailwatch_pipelines.formats.native.delimited import read_table, table_format
 from tailwatch_pipelines.records import LINKS, TEXT
 
 # The titles of one side's device and port, as `column_names` spells them.
@@ -34,7 +34,7 @@ def _is_header(names: Sequence[str]) -> bool:
 
 def _decode(data: bytes, context: Context) -> Decoded:
     table = read_table(data, context, _is_header)
-    titles, frame, account = _titles(table.header.names), table.frame, table.account
+    titles, frame, notes = _titles(table.header.names), table.frame, table.notes
     if titles is None:
         raise InputError(
             "this NetBox export has only the ids of the cables' ends; export the table with Device A and B"
@@ -42,13 +42,13 @@ def _decode(data: bytes, context: Context) -> Decoded:
     kinds = [name for name in ("side_a_type", "side_b_type") if name in frame.columns]
     if kinds:
         is_data = ~pl.any_horizontal(pl.col(kinds).str.contains("(?i)power|console")).fill_null(False)
-        account.skip("power and console cables", frame.filter(~is_data).height)
+        notes.skip("power and console cables", frame.filter(~is_data).height)
         frame = frame.filter(is_data)
         if panels := frame.filter(pl.any_horizontal(pl.col(kinds).str.contains("(?i)front|rear"))).height:
-            account.warnings.append(f"{panels} cables end on a patch panel; the export does not say where they go on")
+            notes.warnings.append(f"{panels} cables end on a patch panel; the export does not say where they go on")
     rows = frame.select(LINE, *(pl.col(title).alias(name) for title, name in titles.items()), origin=pl.lit("planned"))
-    account.understood = titles
-    return combine([account, parse_rows(LINKS, _one_link_a_row(rows), context, table.raw)])
+    notes.understood = titles
+    return combine([notes, parse_rows(LINKS, _one_link_a_row(rows), context, table.raw)])
 
 
 def _one_link_a_row(rows: pl.DataFrame) -> pl.DataFrame:
@@ -62,4 +62,4 @@ def _one_link_a_row(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(split).explode(ports).with_columns(pl.col(ports).cast(TEXT))
 
 
-FORMAT = Format("netbox", "NetBox cables as CSV", lambda head: find_header(head, _is_header) is not None, _decode)
+FORMAT = table_format("netbox", "NetBox cables as CSV", _is_header, _decode)

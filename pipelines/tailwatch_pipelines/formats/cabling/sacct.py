@@ -81,7 +81,7 @@ def _decode(data: bytes, context: Context) -> Decoded:
         gpus.append(_shares(_gpu_count(_TRES_GPUS, tres) or _gpu_count(_GRES_GPUS, gres), len(hosts[-1])))
     rows = jobs.with_columns(host=pl.Series(hosts, dtype=pl.List(TEXT)), gpus=pl.Series(gpus, dtype=pl.List(INTEGER)))
     rows = rows.explode("host", "gpus").drop_nulls("host")
-    return combine([table.account, notes, parse_rows(PLACEMENTS, rows, context, table.raw)])
+    return combine([table.notes, notes, parse_rows(PLACEMENTS, rows, context, table.raw)])
 
 
 def _gpu_count(pattern: re.Pattern[str], cell: str) -> int:

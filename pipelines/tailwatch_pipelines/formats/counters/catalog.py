@@ -1,4 +1,4 @@
-"""Remembers what each name and each series turned out to be, so that it is worked out once and not once a sample."""
+"""A cache of what each name and series means, so that it is worked out once and not for every sample."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -156,7 +156,7 @@ class Catalog:
         return meanings, (packed >> _ID_BITS) & mask, packed >> 2 * _ID_BITS
 
     def _overruled(self, name_ids: Integers, by: Integers) -> Integers:
-        """A series' labels may complete its name, or give a reason to leave it out, which is told under each name."""
+        """The meanings once labels are read: they may complete a name, or give a reason to skip the series."""
         pairs, examples = numbered_pairs(name_ids, by)
         numbers = []
         for own, other in zip(name_ids[examples].tolist(), by[examples].tolist(), strict=True):

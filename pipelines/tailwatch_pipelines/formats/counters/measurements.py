@@ -44,7 +44,7 @@ def split_points(
     named = replace(samples, names=Keys(mixed(measurements.hashes, samples.names.hashes), fetch))
     parts: list[Decoded] = []
     is_record = np.zeros(len(samples), np.bool_)
-    # Points of `ports` that hold only metrics are the bulk of all input, and take the way of any other counter.
+    # Points of `ports` that hold only metrics are most of all input, so they take the counters' faster path.
     of_records = _OF_RECORDS.answers(named.names.hashes, lambda rows: np.array(list(map(_of_record, fetch(rows)))))
     if not of_records.any():
         return named, parts

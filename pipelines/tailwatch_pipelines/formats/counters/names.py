@@ -119,7 +119,7 @@ class Rule:
     detail: str = ""
     part: str | None = None
     queued: bool = False
-    # Above zero for a counter that yields: of those in one message, the lowest counts.
+    # Above zero for a counter that a better one replaces. Of several in one message, the lowest rank is kept.
     rank: int = 0
     scale: float = 1.0
 
@@ -141,7 +141,7 @@ class Meaning:
 
     @cached_property
     def placing(self) -> tuple[object, ...]:
-        """All that bears on where its values go. Names that agree in this share one reading of each label set."""
+        """What decides which row its values go to. Names that agree in it share the work of reading labels."""
         rule = self.rule
         by_itself = self.record in (None, "settings") or self.name.startswith("infiniband_hca_")
         own = self.name if by_itself else (rule.source, self.is_from_exporter, self.is_strict, "_dbm" in rule.metric)

@@ -1,4 +1,4 @@
-"""What a series' labels say: which port or GPU it belongs to, and facts about the device."""
+"""What a series' labels say: which port or GPU it belongs to, and the device's settings."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,7 @@ PLACE_COLUMNS: Mapping[RecordName, Mapping[str, pl.DataType]] = {
 }
 
 
-class Fact(NamedTuple):
+class Setting(NamedTuple):
     device: str | None
     key: str
     value: str
@@ -35,7 +35,7 @@ class Fact(NamedTuple):
 
 
 class Notes(NamedTuple):
-    facts: tuple[Fact, ...] = ()
+    settings: tuple[Setting, ...] = ()
     warning: str | None = None
 
 
@@ -63,7 +63,7 @@ _QUEUE = (
 )  # fmt: skip
 _LANE = ("lane", "lane_number", "lane_lane_number", "channel_index", "unit")
 _JOB = ("hpc_job", "slurm_job_id", "slurmjobid", "job_id", "jobid")
-_GPU_FACTS = {"dcgm_fi_driver_version": "driver", "driver_version": "driver", "dcgm_fi_dev_vbios_version": "vbios"}
+_GPU_SETTINGS = {"dcgm_fi_driver_version": "driver", "driver_version": "driver", "dcgm_fi_dev_vbios_version": "vbios"}
 _ADAPTER = re.compile(r"mlx\d_|hfi1_|qib|i40iw|irdma|bnxt_re|roce|ib[pos]|efa_|rdma|ionic_")
 _VIRTUAL = re.compile(r"veth|cali|lxc|docker|cni|flannel|cilium_|virbr|br-")
 _NUMBERED_QUEUE = re.compile(r"(?:uc|tc|q|queue|prio|priority)[-_ ]?(\d+)", re.IGNORECASE)
@@ -86,15 +86,15 @@ def locate(meaning: Meaning, labels: Labels, options: CounterOptions, device_is_
         return _collective(labels)
     if "subinterface_index" in labels or "subinterface" in labels.get("path", ""):
         raise Unplaced("of a subinterface repeats the port's own counters")
-    device, port, facts = _device_and_port(meaning, labels, options)
+    device, port, settings = _device_and_port(meaning, labels, options)
     if meaning.record == "settings":
         if meaning.rule.metric == "info":
             pairs = (pair.split("=") for pair in meaning.rule.detail.split())
-            facts += tuple(Fact(device, key, labels[label], port) for label, key in pairs if label in labels)
-        return Place((device, port), Notes(facts))
+            settings += tuple(Setting(device, key, labels[label], port) for label, key in pairs if label in labels)
+        return Place((device, port), Notes(settings))
     if port is None:
         raise Unplaced("names no port")
-    return Place((device, port, _queue(meaning, labels, options)), Notes(facts))
+    return Place((device, port, _queue(meaning, labels, options)), Notes(settings))
 
 
 def _first(labels: Labels, keys: Iterable[str], own: tuple[str, ...] = ()) -> str | None:
@@ -121,7 +121,7 @@ def adapter_port(adapter: str, number: str) -> str:
 
 def _device_and_port(
     meaning: Meaning, labels: Labels, options: CounterOptions
-) -> tuple[str | None, str | None, tuple[Fact, ...]]:
+) -> tuple[str | None, str | None, tuple[Setting, ...]]:
     source, is_exporter = meaning.rule.source, meaning.is_from_exporter
     port = (
         _first(labels, (), options.port_labels) or meaning.port or _first(labels, ("port",) if is_exporter else _PORT)
@@ -140,10 +140,12 @@ def _device_and_port(
         raise Unplaced("of a container's interface says nothing about the fabric")
     device = _without_tcp_port(chosen) or device or _without_tcp_port(_first(labels, _HOST if is_exporter else _DEVICE))
     netdev = labels.get("netdev")
-    return device, port, (Fact(device, "netdev", netdev, port),) if netdev and port and netdev != port else ()
+    return device, port, (Setting(device, "netdev", netdev, port),) if netdev and port and netdev != port else ()
 
 
-def _by_guid(meaning: Meaning, labels: Labels, guid: str, port: str | None) -> tuple[str, str | None, tuple[Fact, ...]]:
+def _by_guid(
+    meaning: Meaning, labels: Labels, guid: str, port: str | None
+) -> tuple[str, str | None, tuple[Setting, ...]]:
     """An InfiniBand node goes by its GUID, as descriptions repeat. Only guilbaults' exporter is trusted with names."""
     if meaning.name.startswith("infiniband_hca_"):
         port = port or "1"
@@ -152,10 +154,10 @@ def _by_guid(meaning: Meaning, labels: Labels, guid: str, port: str | None) -> t
         return guid, port, ()
     adapter = _DESCRIPTION.fullmatch(description)
     name = adapter[1] if adapter else description
-    facts = (Fact(name, "guid", guid, adapter[2] if adapter else None),)
+    settings = (Setting(name, "guid", guid, adapter[2] if adapter else None),)
     if "local_name" not in labels or " " in name:
-        return guid, port, facts if " " not in name else ()
-    return name, adapter_port(adapter[2], port or "1") if adapter else port, facts
+        return guid, port, settings if " " not in name else ()
+    return name, adapter_port(adapter[2], port or "1") if adapter else port, settings
 
 
 def _queue(meaning: Meaning, labels: Labels, options: CounterOptions) -> str | None:
@@ -188,8 +190,8 @@ def _gpu(meaning: Meaning, labels: Labels, options: CounterOptions, device_is_gi
         job = job or _first(labels, ("exported_job", "job"))
     partition = labels.get("gpu_partition_id")
     instance = labels.get("gpu_i_id") or (partition if partition not in ("0", "NA") else None)
-    facts = tuple(Fact(host, key, labels[label]) for label, key in _GPU_FACTS.items() if label in labels)
-    return Place((host, gpu, job, uuid, instance), Notes(facts, warning))
+    settings = tuple(Setting(host, key, labels[label]) for label, key in _GPU_SETTINGS.items() if label in labels)
+    return Place((host, gpu, job, uuid, instance), Notes(settings, warning))
 
 
 def _gpu_host(labels: Labels, uuid: str | None, options: CounterOptions) -> tuple[str | None, str | None]:

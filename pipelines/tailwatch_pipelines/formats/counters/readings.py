@@ -14,10 +14,10 @@ from tailwatch_pipelines.formats.base import MAX_LISTED_REJECTS, Context, Decode
 from tailwatch_pipelines.formats.counters.catalog import KINDS, REJECT, SKIP, Catalog, Dialect, Traits, catalog_for
 from tailwatch_pipelines.formats.counters.lookup import Flags, Integers, hashes_of, mixed, numbered_pairs
 from tailwatch_pipelines.formats.counters.names import UNMAPPED, number_from_word
-from tailwatch_pipelines.formats.counters.places import Fact
+from tailwatch_pipelines.formats.counters.places import Setting
 from tailwatch_pipelines.formats.counters.samples import BAD_TIME, NO_TIME, Locate, Samples, Values, microseconds
 from tailwatch_pipelines.formats.counters.spans import take
-from tailwatch_pipelines.formats.counters.wide import Cells, warn, wide_rows
+from tailwatch_pipelines.formats.counters.wide import Cells, wide_rows
 from tailwatch_pipelines.formats.operations import fallback_job
 from tailwatch_pipelines.records import INTEGER, PLACEMENTS, SETTINGS, TEXT, RecordName
 
@@ -32,8 +32,8 @@ _BLANKS_FROM, _BLANKS_TO = np.uint64(2**63 - 16), np.uint64(2**63)
 # A node_exporter scrape has hundreds of other names; past this many they are counted together.
 _MAX_LISTED_NAMES = 40
 
-# A fact, and its time in microseconds.
-Sighting = tuple[int, Fact]
+# A setting, and its time in microseconds.
+TimedSetting = tuple[int, Setting]
 
 UNKNOWN_DEVICE = "unknown"
 NO_DEVICE_WARNING = f"some series name no device and are kept as {UNKNOWN_DEVICE!r}; name it with --device or ?device="
@@ -47,9 +47,9 @@ class Reading:
         # Rows that a format made by itself.
         self.others: list[Decoded] = []
         self._context, self._catalog = context, catalog_for(context, dialect)
-        self._account = Account(self._catalog, decoded)
+        self._tally = _Tally(self._catalog, decoded)
         self._cells: dict[RecordName, list[Cells]] = {}
-        self._facts: list[Sighting] = []
+        self._settings: list[TimedSetting] = []
 
     def add(self, samples: Samples, locate: Locate, context: Context) -> None:
         """`context` has the block's own line offset."""
@@ -58,7 +58,7 @@ class Reading:
         names = self._catalog.name_ids(samples.names)
         wanted = self._catalog.traits.kind.take(names) != SKIP
         if not wanted.all():
-            self._account.skip(names[~wanted])
+            self._tally.skip(names[~wanted])
             samples, names = samples.where(wanted), names[wanted]
         if len(samples):
             self._add_wanted(samples, names, locate, context)
@@ -67,12 +67,12 @@ class Reading:
         catalog, time_us = self._catalog, samples.time_us
         meanings, notes, places = catalog.series(names, samples.labels)
         traits, present = catalog.traits, np.bincount(meanings).nonzero()[0]
-        self._account.understand(present)
-        read_words(samples.values, meanings, catalog)
-        bits, valid = converted(samples.values, meanings, present, traits)
+        self._tally.understand(present)
+        _read_words(samples.values, meanings, catalog)
+        bits, valid = _converted(samples.values, meanings, present, traits)
         kinds, earliest = traits.kind.take(meanings), time_us.min()
         if not valid.all() or earliest == BAD_TIME or traits.kind[present].max() >= SKIP:
-            kinds = self._account.sift(samples, meanings, kinds, valid, locate, context)
+            kinds = self._tally.drop_invalid(samples, meanings, kinds, valid, locate, context)
         if earliest <= NO_TIME:
             self.decoded.stamped |= bool(((time_us == NO_TIME) & (kinds < SKIP)).any())
             time_us = np.where(time_us == NO_TIME, microseconds(context.now), time_us)
@@ -81,21 +81,21 @@ class Reading:
             if (mine := kinds == KINDS[record]).any():
                 self._cells.setdefault(record, []).append(cells if mine.all() else cells.where(mine))
         if notes.any() or (kinds == KINDS["settings"]).any():
-            self._facts += sightings(cells, notes, kinds, samples.values.text, catalog, self.decoded)
+            self._settings += _settings_seen(cells, notes, kinds, samples.values.text, catalog, self.decoded)
 
     def finish(self) -> Decoded:
-        self._account.close()
+        self._tally.close()
         for record, blocks in self._cells.items():
             cells = blocks[0] if len(blocks) == 1 else Cells._make(map(np.concatenate, zip(*blocks, strict=True)))
             blocks.clear()
-            finish_record(record, wide_rows(record, cells, self._catalog, self.decoded), self._context, self.decoded)
-        if self._facts:
-            add_settings(self._facts, self._context, self.decoded)
+            _finish_record(record, wide_rows(record, cells, self._catalog, self.decoded), self._context, self.decoded)
+        if self._settings:
+            _add_settings(self._settings, self._context, self.decoded)
         return combine([self.decoded, *self.others]) if self.others else self.decoded
 
 
 def read_samples(samples: Samples, dialect: Dialect, locate: Locate, context: Context, decoded: Decoded) -> Decoded:
-    """Add the samples' rows to `decoded`, and an account of every sample that is in none."""
+    """Add the samples' rows to `decoded`, and count every sample that is in none."""
     reading = Reading(dialect, context, decoded)
     reading.add(samples, locate, context)
     return reading.finish()
@@ -119,7 +119,7 @@ def read_blocks(
     return reading.finish()
 
 
-def read_words(values: Values, meanings: Integers, catalog: Catalog) -> None:
+def _read_words(values: Values, meanings: Integers, catalog: Catalog) -> None:
     if values.text is None or not len(rows := np.isnan(values.real).nonzero()[0]):
         return
     words = take(values.text, rows)
@@ -133,7 +133,7 @@ def read_words(values: Values, meanings: Integers, catalog: Catalog) -> None:
     values.real[rows] = np.array(numbers, np.float64)[inverse]
 
 
-def converted(
+def _converted(
     values: Values, meanings: Integers, present: Integers, traits: Traits
 ) -> tuple[NDArray[np.uint64], Flags]:
     """Each value as the 64 bits of its column, and whether it is one that the metric can take."""
@@ -159,7 +159,9 @@ def converted(
     return bits, valid
 
 
-class Account:
+class _Tally:
+    """Notes what became of each sample: understood as what, or skipped or rejected why."""
+
     def __init__(self, catalog: Catalog, decoded: Decoded) -> None:
         self._catalog, self._decoded = catalog, decoded
         self._unmapped: Counter[str] = Counter()
@@ -180,7 +182,7 @@ class Account:
             else:
                 self._decoded.skip(f"{meaning.name} {why or meaning.rule.detail}", count)
 
-    def sift(
+    def drop_invalid(
         self,
         samples: Samples,
         meanings: Integers,
@@ -192,17 +194,17 @@ class Account:
         """Count the samples that give no cell, and return `kinds` with those marked SKIP."""
         blank = ~valid & (kinds < KINDS["settings"])
         bad = (kinds == REJECT) | (samples.time_us == BAD_TIME) | (blank & self._catalog.traits.strict.take(meanings))
-        spoilt = np.zeros(len(samples), np.bool_)
+        rejected = np.zeros(len(samples), np.bool_)
         if bad.any():
             messages, first = np.unique(samples.message[bad], return_index=True)
             for row in bad.nonzero()[0][first[:MAX_LISTED_REJECTS]].tolist():
                 line, raw = locate(int(samples.message[row]))
                 self._decoded.reject(context, line, self._fault(samples, row, int(meanings[row])), raw)
             self._decoded.unlisted_rejects += max(0, len(messages) - MAX_LISTED_REJECTS)
-            spoilt = np.isin(samples.message, messages)
-        self.skip(meanings[(kinds == SKIP) & ~spoilt])
-        self.skip(meanings[blank & ~spoilt], "is blank or impossible")
-        return np.where(blank | spoilt, np.uint8(SKIP), kinds)
+            rejected = np.isin(samples.message, messages)
+        self.skip(meanings[(kinds == SKIP) & ~rejected])
+        self.skip(meanings[blank & ~rejected], "is blank or impossible")
+        return np.where(blank | rejected, np.uint8(SKIP), kinds)
 
     def _fault(self, samples: Samples, row: int, number: int) -> str:
         meaning = self._catalog.meanings.items[number]
@@ -222,7 +224,7 @@ class Account:
             self._decoded.skip("other names are not mapped to a metric", rest)
 
 
-def finish_record(record: RecordName, rows: pl.DataFrame, context: Context, decoded: Decoded) -> None:
+def _finish_record(record: RecordName, rows: pl.DataFrame, context: Context, decoded: Decoded) -> None:
     device = "device" if record == "ports" else "host"
     if rows[device].null_count():
         rows = rows.with_columns(pl.col(device).fill_null(_fallback_device(context, decoded)))
@@ -239,7 +241,7 @@ def finish_record(record: RecordName, rows: pl.DataFrame, context: Context, deco
 
 def _fallback_device(context: Context, decoded: Decoded) -> str:
     if not context.device:
-        warn(decoded, NO_DEVICE_WARNING)
+        decoded.warn(NO_DEVICE_WARNING)
     return context.device or UNKNOWN_DEVICE
 
 
@@ -253,40 +255,40 @@ def _placements(gpus: pl.DataFrame, hold: timedelta) -> pl.DataFrame:
     return PLACEMENTS.conform(stretches.agg(start=time.min(), end=time.max() + hold).collect())
 
 
-def sightings(
+def _settings_seen(
     cells: Cells, notes: Integers, kinds: NDArray[np.uint8], texts: pl.Series | None, catalog: Catalog, decoded: Decoded
-) -> list[Sighting]:
-    """The facts in the samples' labels, and in the values of those that are settings."""
-    facts: list[Sighting] = []
+) -> list[TimedSetting]:
+    """Settings from the samples' labels, such as a driver's version, and from the values of samples that state one."""
+    settings: list[TimedSetting] = []
     noted = ((notes > 0) & (kinds < SKIP)).nonzero()[0]
     for row in noted[numbered_pairs(notes[noted], cells.time_us[noted])[1]].tolist():
         note = catalog.notes.items[notes[row]]
-        facts += [(int(cells.time_us[row]), fact) for fact in note.facts]
+        settings += [(int(cells.time_us[row]), setting) for setting in note.settings]
         if note.warning:
-            warn(decoded, note.warning)
+            decoded.warn(note.warning)
     if texts is not None and len(rows := (kinds == KINDS["settings"]).nonzero()[0]):
-        facts += _stated(cells.where(rows), take(texts, rows), catalog)
-    return facts
+        settings += _stated(cells.where(rows), take(texts, rows), catalog)
+    return settings
 
 
-def add_settings(facts: list[Sighting], context: Context, decoded: Decoded) -> None:
-    """A fact is kept where it is first seen, and wherever it changes."""
+def _add_settings(settings: list[TimedSetting], context: Context, decoded: Decoded) -> None:
+    """A setting is kept where it is first seen, and wherever it changes."""
     rows = []
     latest: dict[tuple[str, str, str | None], str] = {}
-    for time_us, fact in sorted(facts, key=lambda sighting: (sighting[0], sighting[1].value)):
-        device = fact.device or _fallback_device(context, decoded)
-        if latest.get((device, fact.key, fact.port)) != fact.value:
-            latest[device, fact.key, fact.port] = fact.value
-            rows.append((time_us, device, fact.key, fact.value, fact.port))
-    schema = {"time": INTEGER, **dict.fromkeys(Fact._fields, TEXT)}
+    for time_us, setting in sorted(settings, key=lambda timed: (timed[0], timed[1].value)):
+        device = setting.device or _fallback_device(context, decoded)
+        if latest.get((device, setting.key, setting.port)) != setting.value:
+            latest[device, setting.key, setting.port] = setting.value
+            rows.append((time_us, device, setting.key, setting.value, setting.port))
+    schema = {"time": INTEGER, **dict.fromkeys(Setting._fields, TEXT)}
     decoded.records["settings"] = SETTINGS.conform(pl.DataFrame(rows, schema=schema, orient="row"))
 
 
-def _stated(cells: Cells, texts: pl.Series, catalog: Catalog) -> list[Sighting]:
+def _stated(cells: Cells, texts: pl.Series, catalog: Catalog) -> list[TimedSetting]:
     places = catalog.places["settings"].frame[pl.Series(cells.places)].rows()
     rules = (catalog.meanings.items[number].rule for number in cells.meanings.tolist())
     return [
-        (time_us, Fact(device, rule.detail, text.strip(), port))
+        (time_us, Setting(device, rule.detail, text.strip(), port))
         for time_us, rule, text, (device, port) in zip(cells.time_us.tolist(), rules, texts, places, strict=True)
         if rule.metric == "setting" and text.strip() not in ("", "null", "N/A")
     ]

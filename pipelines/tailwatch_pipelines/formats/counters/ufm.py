@@ -16,14 +16,14 @@ from tailwatch_pipelines.formats.counters.names import Names
 from tailwatch_pipelines.formats.counters.readings import read_samples
 from tailwatch_pipelines.formats.counters.samples import BAD_TIME, NO_TIME, Keys, Locate, Samples, Values
 from tailwatch_pipelines.formats.counters.spans import valid_utf8
-from tailwatch_pipelines.formats.native.delimited import find_header, read_table, split_cells
+from tailwatch_pipelines.formats.native.delimited import read_table, split_cells, table_format
 from tailwatch_pipelines.formats.numbers import parse_numbers
 from tailwatch_pipelines.formats.times import parse_times
 from tailwatch_pipelines.records import COUNTER, PORT_COUNTERS
 
 _PORTS = ("port_num", "port_number")
 _LABELS = (*_PORTS, "node_guid", "port_guid", "source_id", "node_description", "node_desc", "tag")
-# An idle port carries only management packets, and none is longer than the largest MTU with its headers.
+# Mean packet sizes give the data unit away: an idle port sends only management packets, and no packet exceeds the MTU.
 _MANAGEMENT_PACKET_BYTES, _LARGEST_PACKET_BYTES = 288, 4_300
 
 
@@ -86,7 +86,7 @@ def decode_ufm_csv(data: bytes, context: Context) -> Decoded:
     titles = split_cells(table.header.text.decode(), table.header.separator)
     columns = dict(zip(titles, table.frame.drop(LINE).fill_null(""), strict=True))
     lines = table.frame[LINE]
-    return _read_columns(columns, lambda row: (lines[row], table.raw(lines[row])), context, table.account)
+    return _read_columns(columns, lambda row: (lines[row], table.raw(lines[row])), context, table.notes)
 
 
 _DECODER: msgspec.json.Decoder[dict[str, Any] | list[dict[str, Any]]] = msgspec.json.Decoder(
@@ -116,16 +116,5 @@ def _is_json(head: bytes) -> bool:
     return bool(re.search(rb'"(?:node|port)_guid"\s*:', start) and re.search(rb'"port_num(?:ber)?"\s*:', start))
 
 
-def _header_bytes(head: bytes) -> int | None:
-    header = find_header(head, _is_header) if b"_guid" in head.lower() else None
-    return header.end if header else None
-
-
 UFM_JSON = Format("ufm-json", "UFM's streamed telemetry", _is_json, decode_ufm_json, line_by_line=one_document_a_line)
-UFM_CSV = Format(
-    "ufm-csv",
-    "UFM's telemetry as CSV",
-    lambda head: bool(_header_bytes(head)),
-    decode_ufm_csv,
-    header_bytes=_header_bytes,
-)
+UFM_CSV = table_format("ufm-csv", "UFM's telemetry as CSV", _is_header, decode_ufm_csv)

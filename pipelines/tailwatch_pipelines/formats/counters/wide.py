@@ -40,14 +40,14 @@ class Cells(NamedTuple):
 
 
 def wide_rows(record: RecordName, cells: Cells, catalog: Catalog, decoded: Decoded) -> pl.DataFrame:
-    """Conformed rows, but for the devices that the labels leave unsaid."""
+    """Conformed rows, except that the device is null where the labels name none."""
     metrics, columns = _columns(cells.meanings, catalog)
     rows, examples = numbered_pairs(cells.places, cells.time_us)
     bits, reported = _spread(cells.bits, columns, rows, len(metrics), len(examples))
     if np.count_nonzero(reported) < len(rows):
-        kept, turns = _take_turns(cells, rows * len(metrics) + columns, catalog, decoded)
+        kept, extra_rows = _resolve_collisions(cells, rows * len(metrics) + columns, catalog, decoded)
         cells = cells.where(kept)
-        rows, examples = numbered_pairs(rows[kept], turns)
+        rows, examples = numbered_pairs(rows[kept], extra_rows)
         bits, reported = _spread(cells.bits, columns[kept], rows, len(metrics), len(examples))
     cells = cells.where(examples)
     # Column by column, as gathering a whole frame waits for polars' thread pool.
@@ -76,8 +76,10 @@ def _spread(
     return bits.reshape(width, height), reported.reshape(width, height)
 
 
-def _take_turns(cells: Cells, cell_ids: Integers, catalog: Catalog, decoded: Decoded) -> tuple[Integers, Integers]:
-    """Settle values that claim one cell: which are kept, and for each, how many rows further down it goes."""
+def _resolve_collisions(
+    cells: Cells, cell_ids: Integers, catalog: Catalog, decoded: Decoded
+) -> tuple[Integers, Integers]:
+    """Where values compete for one cell: those that are kept, and for each the number of the extra row that it gets."""
     ranks = catalog.traits.rank.take(cells.meanings)
     best = np.full(int(cell_ids.max()) + 1, ranks.max())
     np.minimum.at(best, cell_ids, ranks)
@@ -89,10 +91,10 @@ def _take_turns(cells: Cells, cell_ids: Integers, catalog: Catalog, decoded: Dec
     kept = kept[np.lexsort((cells.bits[kept], cell_ids[kept]))]
     ids, bits = cell_ids[kept], cells.bits[kept]
     kept = kept[np.concatenate(([True], (ids[1:] != ids[:-1]) | (bits[1:] != bits[:-1])))]
-    turns = np.arange(len(kept)) - cell_ids[kept].searchsorted(cell_ids[kept])
-    if turns.any():
-        warn(decoded, SHARED_TIME_WARNING)
-    return kept, turns
+    extra_rows = np.arange(len(kept)) - cell_ids[kept].searchsorted(cell_ids[kept])
+    if extra_rows.any():
+        decoded.warn(SHARED_TIME_WARNING)
+    return kept, extra_rows
 
 
 def _frame(
@@ -126,8 +128,3 @@ def _layout(record: RecordName) -> tuple[pa.StructType, dict[str, pa.DataType]]:
     schema = RECORDS[record].schema
     types = {name: _ARROW_TYPES[dtype] for name, dtype in schema.items() if name not in PLACE_COLUMNS[record]}
     return pa.struct(types), types
-
-
-def warn(decoded: Decoded, warning: str) -> None:
-    if warning not in decoded.warnings:
-        decoded.warnings.append(warning)

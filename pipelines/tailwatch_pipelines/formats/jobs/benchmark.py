@@ -131,7 +131,7 @@ def _frame(record: Record, rows: list[dict[str, object]]) -> pl.DataFrame:
 
 
 def _operation(run: Run, context: Context, decoded: Decoded) -> str:
-    """What the run says, else the user, else the path if the bandwidths allow it, else the bandwidths alone."""
+    """From the log, `read.op`, the path (unless the bandwidths contradict it) or the bandwidths, in that order."""
     if stated := run.program or context.read.op:
         return operation(PurePath(stated).name)
     possible = _operations_by_bandwidth(run)
@@ -144,9 +144,7 @@ def _operation(run: Run, context: Context, decoded: Decoded) -> str:
     if len(fitting) == 1:
         decoded.understood["busbw / algbw"] = f"op {fitting[0]}"
         return fitting[0]
-    warning = f"the log names no operation; put it in the file's name, or {how_to_set('op', 'AllGather or the like')}"
-    if warning not in decoded.warnings:
-        decoded.warnings.append(warning)
+    decoded.warn(f"the log names no operation; put it in the file's name, or {how_to_set('op', 'its name')}")
     return "Unknown"
 
 

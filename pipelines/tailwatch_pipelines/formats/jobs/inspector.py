@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ import polars as pl
 
 from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
-from tailwatch_pipelines.formats.documents import json_values, read_lines
+from tailwatch_pipelines.formats.documents import json_values, line_getter, read_lines
 from tailwatch_pipelines.records import COLLECTIVES, INTEGER, REAL, TEXT
 
 _SIGNS = re.compile(rb'"(?:coll_perf|p2p_perf|inspector_output_format_version)"\s*:')
@@ -46,27 +46,23 @@ def _schema(kinds: list[str], verbose: bool) -> dict[str, pl.DataType]:
 
 
 def _decode(data: bytes, context: Context) -> Decoded:
-    @cache
-    def source_lines() -> list[bytes]:
-        return data.split(b"\n")
-
     # Columns that no line has would still cost time on every line.
     kinds, verbose = ["coll", "p2p"] if b"p2p_perf" in data else ["coll"], b"event_trace_ts" in data
-    account = Decoded()
-    lines = read_lines(data, partial(_read_clean, schema=_schema(kinds, verbose)), context, account)
+    notes = Decoded()
+    lines = read_lines(data, partial(_read_clean, schema=_schema(kinds, verbose)), context, notes)
     is_clean = lines is not None
     if lines is None:
-        lines = _read_checked(data, _schema(kinds, verbose), context, account)
-    _count_dropped(lines, account)
+        lines = _read_checked(data, _schema(kinds, verbose), context, notes)
+    _count_dropped(lines, notes)
     if lines["header"].has_nulls():
         lines = lines.with_columns(_inherited("header"), _inherited("metadata"))
     parts = [lines.filter(pl.col(f"{kind}_perf").is_not_null()).select(_cells(kind, verbose)) for kind in kinds]
     rows = pl.concat(parts)
-    account.skip("lines without a collective, such as dump_stats and proxy_trace", max(0, lines.height - rows.height))
+    notes.skip("lines without a collective, such as dump_stats and proxy_trace", max(0, lines.height - rows.height))
     if context.device:
         rows = rows.with_columns(pl.col("host").fill_null(context.device))
-    raw = (lambda line: source_lines()[line - 1]) if is_clean else None
-    decoded = combine([account, parse_rows(COLLECTIVES, rows, context, raw)])
+    raw = line_getter(data) if is_clean else None
+    decoded = combine([notes, parse_rows(COLLECTIVES, rows, context, raw)])
     decoded.understood |= {
         "coll_exec_time_us": "duration_us (us)",
         "coll_msg_size_bytes": "bytes (times n_ranks for AllGather and ReduceScatter)",
@@ -84,21 +80,21 @@ def _read_clean(data: bytes, schema: dict[str, pl.DataType]) -> pl.DataFrame | N
         return None
 
 
-def _read_checked(data: bytes, schema: dict[str, pl.DataType], context: Context, account: Decoded) -> pl.DataFrame:
+def _read_checked(data: bytes, schema: dict[str, pl.DataType], context: Context, notes: Decoded) -> pl.DataFrame:
     """Set aside the lines that are broken, and read the rest as if they had come alone."""
     clean, numbers = io.BytesIO(), []
-    for number, value in _objects(data, context, account):
+    for number, value in _objects(data, context, notes):
         try:
             clean.write(msgspec.json.encode(_conformed(value, pl.Struct(schema), "the line") or {}) + b"\n")
             numbers.append(number)
         except ValueError as error:
-            account.reject(context, number, str(error), msgspec.json.encode(value))
+            notes.reject(context, number, str(error), msgspec.json.encode(value))
     lines = pl.read_ndjson(clean.getvalue(), schema=schema) if numbers else pl.DataFrame(schema=schema)
     return lines.with_columns(pl.Series(LINE, numbers, INTEGER))
 
 
-def _objects(data: bytes, context: Context, account: Decoded) -> Iterator[tuple[int, Any]]:
-    for number, value in json_values(data, context, account):
+def _objects(data: bytes, context: Context, notes: Decoded) -> Iterator[tuple[int, Any]]:
+    for number, value in json_values(data, context, notes):
         yield from ((number, item) for item in (value if isinstance(value, list) else [value]))
 
 
@@ -126,9 +122,9 @@ def _inherited(name: str) -> pl.Expr:
     return pl.when(pl.col(name).is_null()).then(pl.col(name).gather(marker)).otherwise(pl.col(name)).alias(name)
 
 
-def _count_dropped(lines: pl.DataFrame, account: Decoded) -> None:
+def _count_dropped(lines: pl.DataFrame, notes: Decoded) -> None:
     if dropped := sum(lines["dump_stats"].drop_nulls().struct.unnest().sum().row(0)):
-        account.warnings.append(
+        notes.warnings.append(
             f"Inspector dropped {dropped:,.0f} records before it wrote them; "
             "lower NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
         )
@@ -165,7 +161,7 @@ def _cells(kind: str, verbose: bool) -> list[pl.Expr]:
 
 
 def _line_by_line(head: bytes) -> bool:
-    """Not so for indented objects, nor for lines that inherit their header."""
+    """Whether each line can be read alone, which indented objects and lines that inherit their header cannot."""
     lines = head.strip().split(b"\n")
     return (
         b'"header"' in lines[0]

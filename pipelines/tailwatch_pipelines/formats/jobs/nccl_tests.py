@@ -60,13 +60,13 @@ class _Reader:
     decoded: Decoded = field(default_factory=Decoded)
     runs: list[Run] = field(default_factory=list)
     layout: _Layout = field(default_factory=lambda: _Layout.of(f"# {_USUAL_TITLES}"))
-    # What was said since the last run ended, and so is about the next.
+    # Printed since the last run ended, so they describe the next.
     program: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
     is_open: bool = False
     # rccl-tests can leave out the first half of each row.
     only_in_place: bool = False
-    # Until a run prints its last line: the size past which it has covered its sweep.
+    # A run that stops at or below this size was cut short. It is 0 once the run has printed its last line.
     next_to_last_bytes: int = 0
     prefix: re.Pattern[str] | None = None
     # A row that another program's line has cut in two, with its line number.

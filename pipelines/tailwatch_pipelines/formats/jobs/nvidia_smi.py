@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import polars as pl
 
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
+from tailwatch_pipelines.formats.base import Context, Decoded, combine
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
-from tailwatch_pipelines.formats.native.delimited import find_header, read_table
+from tailwatch_pipelines.formats.native.delimited import read_table, table_format
 from tailwatch_pipelines.records import GPUS, INTEGER, SETTINGS, TEXT
 
 # Each column's titles, as `column_names` spells them, best first.
@@ -27,11 +27,6 @@ def _is_header(names: Sequence[str]) -> bool:
     return len(names) > 1 and not _TELLING_TITLES.isdisjoint(names)
 
 
-def _header_bytes(head: bytes) -> int | None:
-    header = None if b'":' in head[:4_096] else find_header(head, _is_header)
-    return header.end if header else None
-
-
 def _decode(data: bytes, context: Context) -> Decoded:
     table = read_table(data, context, _is_header)
     # Every kind of "no value" is in brackets: [N/A], [Not Supported], [Unknown Error].
@@ -44,7 +39,7 @@ def _decode(data: bytes, context: Context) -> Decoded:
     rows = frame.select(
         *kept, _gpu_index(frame).alias("gpu"), *(_metric(name, title) for name, title in titles.items())
     )
-    decoded = combine([table.account, parse_rows(GPUS, rows, context, table.raw), _settings(frame, context)])
+    decoded = combine([table.notes, parse_rows(GPUS, rows, context, table.raw), _settings(frame, context)])
     decoded.understood = {title: name + _UNITS.get(name, "") for name, title in titles.items()}
     used = {*kept, *titles.values(), *_SETTINGS, "index"}
     decoded.skip("columns that Tailwatch does not use", len(set(frame.columns) - used))
@@ -91,10 +86,4 @@ def _settings(frame: pl.DataFrame, context: Context) -> Decoded:
     return Decoded(whole.records, stamped=whole.stamped)
 
 
-FORMAT = Format(
-    "nvidia-smi",
-    "nvidia-smi --query-gpu as CSV",
-    lambda head: _header_bytes(head) is not None,
-    _decode,
-    header_bytes=_header_bytes,
-)
+FORMAT = table_format("nvidia-smi", "nvidia-smi --query-gpu as CSV", _is_header, _decode)

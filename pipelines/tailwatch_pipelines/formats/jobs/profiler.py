@@ -179,7 +179,7 @@ def _decode(data: bytes, context: Context) -> Decoded:
     return combine([_decode_trace(trace, context) for trace in json_documents(data, context, _Trace)])
 
 
-def _events(text: msgspec.Raw, context: Context, account: Decoded) -> list[Event]:
+def _events(text: msgspec.Raw, context: Context, notes: Decoded) -> list[Event]:
     try:
         return msgspec.json.decode(text, type=list[Event], strict=False)
     except msgspec.ValidationError:
@@ -188,14 +188,14 @@ def _events(text: msgspec.Raw, context: Context, account: Decoded) -> list[Event
         try:
             events.append(msgspec.json.decode(raw, type=Event, strict=False))
         except msgspec.ValidationError as error:
-            account.reject(context, None, f"event {number}: {error}", b'{"traceEvents": [%s]}' % bytes(raw))
+            notes.reject(context, None, f"event {number}: {error}", b'{"traceEvents": [%s]}' % bytes(raw))
     return events
 
 
 def _decode_trace(trace: _Trace, context: Context) -> Decoded:
-    account = Decoded()
+    notes = Decoded()
     try:
-        work = gpu_work(_events(trace.trace_events, context, account))
+        work = gpu_work(_events(trace.trace_events, context, notes))
     except ValueError as error:
         raise InputError(f"the events are damaged: {error}") from None
     if not (work.steps or len(work.start_us)):
@@ -206,19 +206,19 @@ def _decode_trace(trace: _Trace, context: Context) -> Decoded:
 
     base_us = trace.base_time_nanoseconds // 1_000
     if not _BELIEVABLE_FROM_US <= base_us + int(times.min()) < _BELIEVABLE_UNTIL_US:
-        base_us, account.stamped = (context.now - EPOCH) // timedelta(microseconds=1) - int(times.max()), True
-        account.warnings.append("the trace does not say when it was taken, so it is stamped when first read")
-    shared = {"rank": _rank(trace, context, account), "host": trace.host_name or context.device}
+        base_us, notes.stamped = (context.now - EPOCH) // timedelta(microseconds=1) - int(times.max()), True
+        notes.warnings.append("the trace does not say when it was taken, so it is stamped when first read")
+    shared = {"rank": _rank(trace, context, notes), "host": trace.host_name or context.device}
     if not len(work.start_us):
-        account.warnings.append("the trace has no GPU work; profile with ProfilerActivity.CUDA to see collectives")
-    account.understood = {
+        notes.warnings.append("the trace has no GPU work; profile with ProfilerActivity.CUDA to see collectives")
+    notes.understood = {
         "NCCL kernels": "collectives (dur in us; bytes from elements and their type)",
         "ProfilerStep": "timings (compute_us, comm_us and idle_us of the GPU work that the step launched)",
     }
     collectives = _collectives(work, base_us, trace.distributed_info.world_size)
-    guessed = {"time_guessed": account.stamped or None}
+    guessed = {"time_guessed": notes.stamped or None}
     parts = [
-        account,
+        notes,
         parse_dicts(COLLECTIVES, [row | shared | guessed for row in collectives], context),
         parse_dicts(TIMINGS, [row | shared for row in _timings(work, base_us)], context),
     ]
@@ -228,12 +228,12 @@ def _decode_trace(trace: _Trace, context: Context) -> Decoded:
     return combine(parts)
 
 
-def _rank(trace: _Trace, context: Context, account: Decoded) -> int | None:
+def _rank(trace: _Trace, context: Context, notes: Decoded) -> int | None:
     if trace.distributed_info.rank is not None:
         return trace.distributed_info.rank
     if in_name := re.search(r"rank[-_]?(\d{1,7})", PurePath(context.source).name, re.I):
         return int(in_name[1])
-    account.warnings.append("the trace names no rank; put it in the file's name, as in rank-3.json")
+    notes.warnings.append("the trace names no rank; put it in the file's name, as in rank-3.json")
     return None
 
 

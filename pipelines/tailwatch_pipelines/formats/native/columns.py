@@ -61,11 +61,11 @@ def recognise(names: Collection[str]) -> Record | None:
     for record in _ORDER:
         whole = present.issuperset(record.required)
         if record.name == "placements":
-            # Any document about a job may have a start.
+            # Many other documents about jobs have a `start`, so the test is stricter.
             fits = whole or (present >= {"start", "host"} and present <= set(record.schema))
         else:
             fits = present >= set(record.required) - _FROM_CONTEXT
-        # Collectives that lack a column still have a time, a host and a GPU.
+        # Without this, collectives that lack a column would pass for `gpus` on their time, host and GPU.
         only_keys = whole and present.intersection(_NAMES.values()) <= {*record.schema, RECORD}
         if fits and (only_keys or not record.metrics or not present.isdisjoint(record.metrics)):
             return record

@@ -66,7 +66,7 @@ def find_header(data: bytes, is_header: HeaderTest) -> Header | None:
     end = 0
     for number, line in enumerate(data[:HEAD_BYTES].split(b"\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES], 1):
         end += len(line) + 1
-        # Labels and JSON: most lines of the other formats, which must be turned away cheaply.
+        # Line protocol, Prometheus text and JSON are never a header, and this test is cheap.
         if b"=" in line or b"{" in line:
             continue
         text = line.decode(errors="replace")
@@ -107,7 +107,7 @@ class Table:
     header: Header
     data: bytes
     # The rejects and skipped lines; it holds no records.
-    account: Decoded = field(default_factory=Decoded)
+    notes: Decoded = field(default_factory=Decoded)
     # The rows that span several lines, by their first.
     long_rows: dict[int, bytes] = field(default_factory=dict)
 
@@ -131,13 +131,13 @@ def read_table(data: bytes, context: Context, is_header: HeaderTest = holds_reco
         raise InputError(f"{context.source}, line {header.line}: the column {twice[:60]} appears twice")
     names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
     table = Table(pl.DataFrame(), header, data)
-    table.account.skip("lines above the header", 0 if context.line_offset else header.line - 1)
+    table.notes.skip("lines above the header", 0 if context.line_offset else header.line - 1)
     body = data[header.end :]
     frame = _read_regular(body, names, header)
     if frame is None:
         frame = _read_irregular(body, names, table, context)
     table.frame = _with_percent_signs(_without_non_rows(frame, table), header)
-    table.account.warnings += spreadsheet_damage(table.frame, context.source)
+    table.notes.warnings += _spreadsheet_damage(table.frame, context.source)
     return table
 
 
@@ -190,7 +190,7 @@ def _read_irregular(body: bytes, names: list[str], table: Table, context: Contex
 def _odd_rows(lines: list[str], table: Table, context: Context) -> Iterator[list[str | int]]:
     header, index = table.header, 0
     width = len(header.names)
-    # People leave off a row's empty last cells. In a program's samples, a short row was cut or has lost a cell.
+    # People leave off a row's empty last cells. Samples come from programs, so there a short row is damaged.
     record = recognise(header.names)
     may_be_short = record is not None and record.name not in SAMPLE_RECORDS
     shortest = 2 if may_be_short else max((at + 1 for at, name in enumerate(header.names) if name), default=0)
@@ -200,7 +200,7 @@ def _odd_rows(lines: list[str], table: Table, context: Context) -> Iterator[list
         if not text or _RULE_OR_FENCE.fullmatch(text):
             continue
         if text.lstrip().startswith(("#", "//")):
-            table.account.skip("comment lines")
+            table.notes.skip("comment lines")
             continue
         cells, extra_lines = _cells_from(lines, index - 1, header.separator)
         if extra_lines:
@@ -209,10 +209,10 @@ def _odd_rows(lines: list[str], table: Table, context: Context) -> Iterator[list
         if cells and len(cells) >= shortest and not "".join(cells[width:]).strip():
             yield [*cells[:width], *[""] * (width - len(cells)), number]
         elif cells and re.match(_TOTAL, cells[0]):
-            table.account.skip("total rows")
+            table.notes.skip("total rows")
         else:
             reason = f"has {len(cells)} cells, and the header has {width}" if cells else "has a quote that never closes"
-            table.account.reject(context, number, reason, table.raw(number))
+            table.notes.reject(context, number, reason, table.raw(number))
 
 
 def _cells_from(lines: list[str], index: int, separator: str) -> tuple[list[str], int]:
@@ -234,7 +234,7 @@ def _cells_from(lines: list[str], index: int, separator: str) -> tuple[list[str]
 
 
 def _without_non_rows(frame: pl.DataFrame, table: Table) -> pl.DataFrame:
-    """Drop what has a row's shape and is none. Only rows whose first cell is odd are looked at in full."""
+    """Drop comments, rules, units, totals and repeated headers. Each has an odd first cell, or comes first."""
     first = frame.to_series()
     title = split_cells(table.header.text.decode(), table.header.separator)[0].strip()
     odd = first.str.contains(rf"{_TOTAL}|^\s*(?:#|//|[-=:]*\s*$)") | (first == title)
@@ -242,13 +242,13 @@ def _without_non_rows(frame: pl.DataFrame, table: Table) -> pl.DataFrame:
     dropped = []
     for *cells, line in suspects.filter(_may_be_no_row(frame.columns[0])).iter_rows():
         if reason := _why_no_row([(cell or "").strip() for cell in cells], table.header):
-            table.account.skip(reason)
+            table.notes.skip(reason)
             dropped.append(line)
     return frame.filter(~pl.col(LINE).is_in(dropped)) if dropped else frame
 
 
 def _may_be_no_row(first: str) -> pl.Expr:
-    """A first column may be empty throughout, and its rows must not all go through Python."""
+    """Narrows the suspects, so that a first column that is empty throughout does not send every row to Python."""
     filled = pl.sum_horizontal(pl.col(TEXT).str.contains(r"[^-=:\s]").fill_null(False))
     is_total = pl.coalesce(pl.col(TEXT)).str.contains(_TOTAL)
     return pl.col(first).str.contains(r"\S").fill_null(False) | (filled == 0) | is_total | (pl.int_range(pl.len()) == 0)
@@ -267,28 +267,27 @@ def _why_no_row(cells: list[str], header: Header) -> str | None:
     return "repeated headers" if column_names(cells) == header.names else None
 
 
-def _header_bytes(head: bytes) -> int | None:
-    header = None if is_json(head) and b'":' in head else find_header(head, holds_records)
-    return header.end if header else None
+def table_format(
+    name: str, description: str, is_header: HeaderTest, decode: Callable[[bytes, Context], Decoded]
+) -> Format:
+    """A format that is known by its header, and so can be read in pieces that each repeat it."""
+
+    def header_bytes(head: bytes) -> int | None:
+        header = None if is_json(head) and b'":' in head else find_header(head, is_header)
+        return header.end if header else None
+
+    return Format(name, description, lambda head: header_bytes(head) is not None, decode, header_bytes=header_bytes)
 
 
 def _decode(data: bytes, context: Context) -> Decoded:
     table = read_table(data, context)
-    decoded = combine([table.account, decode_frame(table.frame, context, table.raw)])
+    decoded = combine([table.notes, decode_frame(table.frame, context, table.raw)])
     decoded.rejects.sort(key=lambda reject: reject.line or 0)
     return decoded
 
 
-FORMAT = Format(
-    "csv",
-    "The records as CSV, TSV or another delimited table",
-    detect=lambda head: _header_bytes(head) is not None,
-    decode=_decode,
-    header_bytes=_header_bytes,
-)
-
-
-def spreadsheet_damage(frame: pl.DataFrame, source: str) -> list[str]:
+def _spreadsheet_damage(frame: pl.DataFrame, source: str) -> list[str]:
+    """Warnings of values that a spreadsheet has changed. They cannot be restored."""
     suspects = {name: (pattern, what) for names, pattern, what in _DAMAGE for name in names if name in frame.columns}
     found = frame.head(_ROWS_LOOKED_AT).select(
         pl.col(name).filter(pl.col(name).str.contains(pattern)).first() for name, (pattern, _) in suspects.items()
@@ -299,3 +298,6 @@ def spreadsheet_damage(frame: pl.DataFrame, source: str) -> list[str]:
         for cells in found
         if cells[0] is not None
     ]
+
+
+FORMAT = table_format("csv", "The records as CSV, TSV or another delimited table", holds_records, _decode)

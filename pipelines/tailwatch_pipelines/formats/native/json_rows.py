@@ -11,7 +11,7 @@ import polars as pl
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE
-from tailwatch_pipelines.formats.documents import json_values, read_lines
+from tailwatch_pipelines.formats.documents import json_values, line_getter, read_lines
 from tailwatch_pipelines.formats.native.columns import (
     RECORD,
     column_names,
@@ -68,17 +68,13 @@ def _line_by_line(head: bytes) -> bool:
 
 
 def _decode(data: bytes, context: Context) -> Decoded:
-    @cache
-    def lines() -> list[bytes]:
-        return data.split(b"\n")
-
-    account = Decoded()
-    frame = read_lines(data, _read_uniform_lines, context, account)
+    notes = Decoded()
+    frame = read_lines(data, _read_uniform_lines, context, notes)
     if frame is not None:
-        parts = [decode_frame(frame, context, lambda line: lines()[line - 1])]
+        parts = [decode_frame(frame, context, line_getter(data))]
     else:
-        parts = [decode_frame(rows, context) for rows in _tables(json_values(data, context, account), context, account)]
-    decoded = combine([account, *parts])
+        parts = [decode_frame(rows, context) for rows in _tables(json_values(data, context, notes), context, notes)]
+    decoded = combine([notes, *parts])
     decoded.rejects.sort(key=lambda reject: reject.line or 0)
     return decoded
 
@@ -106,7 +102,7 @@ def _read_uniform_lines(data: bytes) -> pl.DataFrame | None:
     return frame
 
 
-def _tables(values: Iterable[tuple[int | None, Any]], context: Context, account: Decoded) -> list[pl.DataFrame]:
+def _tables(values: Iterable[tuple[int | None, Any]], context: Context, notes: Decoded) -> list[pl.DataFrame]:
     """Sort rows by their record, which each row's own keys decide."""
 
     @cache
@@ -120,7 +116,7 @@ def _tables(values: Iterable[tuple[int | None, Any]], context: Context, account:
         names, kind = kind_of(tuple(row)) if isinstance(row, dict) else ([], None)
         if kind is None:
             reason = lacking_columns(names) or "is not a row of any record"
-            account.reject(context, line, reason, msgspec.json.encode(row))
+            notes.reject(context, line, reason, msgspec.json.encode(row))
             continue
         cells = {name: _as_text(cell) for name, cell in zip(names, row.values(), strict=True) if name}
         if kind == RECORD and cells[RECORD] is None and (record := recognise(names)):
