@@ -28,7 +28,7 @@ def scratch_service(settings: Settings) -> Iterator[Service]:
     """An empty service whose store is deleted afterwards."""
     with tempfile.TemporaryDirectory(prefix="tailwatch-") as folder:
         store = settings.store.model_copy(update={"min_free_mb": 0})
-        with Service(settings.model_copy(update={"data": Path(folder), "store": store})) as service:
+        with Service(settings.model_copy(update={"data": Path(folder), "store": store}), temporary=True) as service:
             yield service
 
 

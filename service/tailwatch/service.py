@@ -21,13 +21,13 @@ from tailwatch_pipelines.fabric.joined import JoinCache, JoinedHistory
 class Service:
     """Does nothing by itself: `tailwatch.server` drives it when serving, and commands call it directly."""
 
-    def __init__(self, settings: Settings, clock: Clock = utc_now) -> None:
+    def __init__(self, settings: Settings, clock: Clock = utc_now, *, temporary: bool = False) -> None:
         self.settings = settings
         self.clock = clock
         self.started = clock()
         self.health = Health()
         self.bucket = open_bucket(settings.archive) if settings.archive.url else None
-        self.store = Store(settings.data, settings.store, clock, self.bucket)
+        self.store = Store(settings.data, settings.store, clock, self.bucket, temporary=temporary)
         try:
             if self.bucket is None and self.store.state.get(ARCHIVE_CLAIM):
                 raise InputError(f"{settings.data} keeps its samples in an archive; name it as archive.url")

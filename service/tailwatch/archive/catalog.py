@@ -92,6 +92,7 @@ def delete_older(bucket: Bucket, catalog: Catalog) -> None:
 
 def adopt(store: Store, bucket: Bucket, catalog: Catalog, span: Span = ALWAYS) -> None:
     """Replace the store's samples with the catalog's sealed files that touch `span`, and have them analysed."""
+    store.write_unwritten()
     with _scratch(store) as scratch, store.database.write_lock:
         for table in TABLES:
             if (data := bucket.read(catalog.file(table))) is None:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import structlog
 
@@ -18,7 +19,8 @@ from tailwatch.store.journal import Place
 from tailwatch.store.store import Store
 from tailwatch_pipelines.executor import Executor
 from tailwatch_pipelines.fabric.joined import JoinedHistory
-from tailwatch_pipelines.history import EARLIEST
+from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
+from tailwatch_pipelines.records import SAMPLE_RECORDS, RecordName
 
 log = structlog.get_logger(__name__)
 
@@ -29,6 +31,9 @@ LONGEST_GAP_SECONDS = 12
 # A backlog is analysed in pieces that take about this long, so that new data never waits longer.
 BACKLOG_TURN_SECONDS = 1.0
 FIRST_BACKLOG_MINUTES, FEWEST_BACKLOG_MINUTES = 10.0, 2.0
+# An analysis pays about as much for each span that it is given as for this many rows.
+ROWS_WORTH_A_SPAN = 10_000
+FEW_SPANS, LONGEST_JOINED_GAP = 3, timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ class Monitor:
             turnover = store.results.turnover
             with store.database.deferring():
                 yield
-            if store.results.turnover != turnover:
+            if store.results.turnover != turnover and not store.temporary:
                 store.database.flush()
 
     def _goal(self, backlog_minutes: int | None = None) -> Place:
@@ -168,7 +173,9 @@ class Monitor:
     def _run(self, analysis: Stage, goal: Place) -> bool:
         """Returns whether there was anything to do."""
         store = self._store
-        changed = store.journal.changed(analysis.name, goal)
+        changed = {
+            name: _fewer(store, name, spans) for name, spans in store.journal.changed(analysis.name, goal).items()
+        }
         if has_work := bool(changed) or analysis.follows_the_clock:
             started, now = time.monotonic(), store.clock()
             watermark = now if goal.watermark == EARLIEST else goal.watermark
@@ -176,3 +183,14 @@ class Monitor:
             self.last_turn_seconds[analysis.name] = time.monotonic() - started
         store.journal.advance(analysis.name, goal)
         return has_work
+
+
+def _fewer(store: Store, record: RecordName, spans: list[Span]) -> list[Span]:
+    """Sparse samples, such as a step logged every few minutes, are cheaper to redo with the gaps between them."""
+    if len(spans) <= FEW_SPANS or record not in SAMPLE_RECORDS:
+        return spans
+    joined = merge_spans(spans, LONGEST_JOINED_GAP)
+    if sum(store.count(record, span) for span in joined) <= ROWS_WORTH_A_SPAN * len(spans):
+        return joined
+    middle = len(spans) // 2
+    return _fewer(store, record, spans[:middle]) + _fewer(store, record, spans[middle:])

@@ -40,7 +40,7 @@ def append(store: "Store", batches: Sequence[Batch]) -> None:
         news = {name: rows for name, rows in news.items() if rows.height}
         with store.journal.logging(news, now) as session:
             for name, rows in news.items():
-                session.insert(name, rows[store.table_columns[name]])
+                store.insert(session, name, rows)
             write_rejects(session, [reject for batch in batches for reject in batch.rejects], now)
             store.state.write(session, {key: value for batch in batches for key, value in batch.state.items()})
             if digests := [batch.digest for batch in unseen if batch.digest]:

@@ -66,9 +66,9 @@ class Session:
 
 
 class Database:
-    def __init__(self, folder: Path, memory_mb: int) -> None:
+    def __init__(self, folder: Path, memory_mb: int, *, temporary: bool = False) -> None:
         self.path = folder / FILE_NAME
-        self._memory_mb = memory_mb
+        self._memory_mb, self._temporary = memory_mb, temporary
         self.write_lock = threading.RLock()
         self._deferred: dict[Callable[[Session, set[Any]], None], set[Any]] = {}
         self._users = 0
@@ -93,6 +93,8 @@ class Database:
             },
         )
         connection.execute("SET GLOBAL TimeZone = 'UTC'")
+        if self._temporary:
+            connection.execute("PRAGMA disable_checkpoint_on_shutdown")
         return connection
 
     @contextmanager

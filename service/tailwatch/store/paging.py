@@ -37,6 +37,7 @@ def page_of_rows(
 
 def _reach(store: Store, record: RecordName, span: Span, where: Where, count: int) -> datetime:
     """How far back the newest `count` rows of `span` go."""
+    store.write_unwritten()
     sql, params = selection(record, ["time"], span, where)
     with store.database.snapshot() as session:
         times = session.frame(f"{sql} ORDER BY time DESC LIMIT {count}", *params)

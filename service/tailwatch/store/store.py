@@ -62,14 +62,23 @@ class Store:
     """
 
     def __init__(
-        self, folder: Path, options: StoreOptions | None = None, clock: Clock = utc_now, shelf: Shelf | None = None
+        self,
+        folder: Path,
+        options: StoreOptions | None = None,
+        clock: Clock = utc_now,
+        shelf: Shelf | None = None,
+        *,
+        temporary: bool = False,
     ) -> None:
+        """A `temporary` store is deleted after use, so it writes samples only once they outgrow memory."""
+        self.temporary = temporary
+        self._unwritten = set(SAMPLE_RECORDS if temporary else ())
         self.folder, self.options, self.clock = folder, options or StoreOptions(), clock
         self.shelf = shelf or LocalShelf(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        self.database = Database(folder, self.options.memory_mb)
+        self.database = Database(folder, self.options.memory_mb, temporary=temporary)
         try:
-            self.table_columns = migrate(self.database)
+            self._table_columns = migrate(self.database)
         except BaseException:
             self.database.close()
             raise
@@ -91,6 +100,24 @@ class Store:
 
     def append(self, batches: Sequence[Batch]) -> None:
         append(self, batches)
+
+    def insert(self, session: Session, record: RecordName, rows: pl.DataFrame) -> None:
+        """The caller holds the write lock, and calls `remember` after the commit."""
+        if record in self._unwritten:
+            recent = self._samples[record].recent
+            if recent.cells + rows.height * rows.width <= CELLS_IN_MEMORY:
+                return
+            rows = recent.read(ALWAYS).vstack(rows)
+            session.after_commit.append(lambda: self._unwritten.discard(record))
+        session.insert(record, rows[self._table_columns[record]])
+
+    def write_unwritten(self) -> None:
+        """Call it before asking the database itself for a temporary store's samples."""
+        for record in self._unwritten.copy():
+            with self.database.write_lock, self.database.writing(alone=True) as session:
+                if record in self._unwritten:
+                    session.insert(record, self._samples[record].recent.read(ALWAYS, self._table_columns[record]))
+                    self._unwritten.discard(record)
 
     def remember(self, committed: Records) -> None:
         """Take rows that are now on disk into memory. The caller holds the write lock."""
@@ -140,7 +167,7 @@ class Store:
         with self.database.write_lock:
             with self.database.writing(alone=True) as session:
                 session.run("DELETE FROM placements WHERE job IN (SELECT unnest(?))", list(jobs))
-                session.insert("placements", rows[self.table_columns["placements"]])
+                self.insert(session, "placements", rows)
             others = self._descriptions["placements"].filter(~pl.col("job").is_in(list(jobs)))
             self._descriptions["placements"] = others.vstack(rows).rechunk()
             self._rewrites["placements"] += 1
@@ -192,6 +219,7 @@ class Store:
         if record not in SAMPLE_RECORDS:
             yield self.read(record, span)
             return
+        self.write_unwritten()
         with self.database.snapshot() as session:
             for segment in reversed(segments.listed(session, record, span)):
                 with self.scanning([segment], span, None) as older:
@@ -239,9 +267,12 @@ class Store:
         return self.sources.watermark(self.clock())
 
     def row_counts(self) -> dict[RecordName, int]:
+        tables = "".join(f" UNION ALL SELECT '{name}', count(*) FROM {name}" for name in SAMPLE_RECORDS)
+        sql = f"SELECT record, sum(rows) FROM (SELECT record, rows FROM segments{tables}) GROUP BY record"
         with self.database.snapshot() as session:
-            sealed = dict(session.run("SELECT record, sum(rows) FROM segments GROUP BY record"))
-            return {name: session.value(f"SELECT count(*) FROM {name}") + sealed.get(name, 0) for name in RECORDS}
+            counts = dict(session.run(sql))
+        counts |= {name: self.count(name, ALWAYS) for name in self._unwritten.copy()}
+        return {name: counts[name] if name in SAMPLE_RECORDS else self._descriptions[name].height for name in RECORDS}
 
     def disk_bytes(self) -> int:
         """Blocks in use, since DuckDB reuses the ones it has freed but does not give them back."""
@@ -266,7 +297,8 @@ class Store:
 
     def close(self) -> None:
         try:
-            with self.database.writing() as session:
-                self.sources.save(session)
+            if not self.temporary:
+                with self.database.writing() as session:
+                    self.sources.save(session)
         finally:
             self.database.close()

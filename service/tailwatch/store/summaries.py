@@ -110,7 +110,8 @@ class Summaries:
 
     def _save(self, session: Session, replaced: set[tuple[str, Span]]) -> None:
         for name, recent in self._recent.items():
-            for span in merge_spans(span for changed, span in replaced if changed == name):
+            spans = merge_spans(span for changed, span in replaced if changed == name)
+            for span in spans if len(spans) <= 2 else [Span(spans[0].start, spans[-1].end)]:
                 _rewrite(session, name, span, recent.read(span), EARLIEST)
 
 
