@@ -104,9 +104,9 @@ class VictoriaMetrics(Server):
 
 
 @contextmanager
-def tailwatch(folder, *flags, env=None):
+def tailwatch(folder, *flags, env=None, name="Tailwatch"):
     with serving(folder, *flags, env=env) as client:
-        yield Tailwatch("Tailwatch", client, client.process.pid, folder)
+        yield Tailwatch(name, client, client.process.pid, folder)
 
 
 @contextmanager

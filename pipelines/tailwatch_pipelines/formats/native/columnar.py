@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import polars as pl
 import zstandard
 
@@ -16,6 +17,7 @@ from tailwatch_pipelines.formats.native.columns import column_names, decode_fram
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 # How zstd and LZ4 frames begin. In Arrow, the eight bytes before one give its unpacked length.
 _COMPRESSED_FRAME = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18[\x40-\x7f][\x40\x50\x60\x70]")
+_ZSTD_MAGIC, _LZ4_MAGIC = 0xFD2FB528, 0x184D2204
 _PLAIN_TYPE = re.compile(
     r"null|bool|u?int\d|float|double|decimal128|(?:large_)?(?:string|binary)|time(?:stamp|64)|date|duration"
 )
@@ -42,11 +44,14 @@ def batches(stream: IO[bytes], source: str, limits: Limits, size_bytes: int) -> 
         return sink.getvalue()
 
     group: list[Any] = []
+    group_bytes = 0
     for batch in _record_batches(stream, source, limits):
-        if group and sum(_spelled_out_bytes(held) for held in (*group, batch)) > size_bytes:
+        batch_bytes = _spelled_out_bytes(batch)
+        if group and group_bytes + batch_bytes > size_bytes:
             yield packed(group)
-            group = []
+            group, group_bytes = [], 0
         group.append(batch)
+        group_bytes += batch_bytes
     if group:
         yield packed(group)
 
@@ -121,7 +126,9 @@ def _spelled_out_bytes(batch: Any) -> int:
 
 def _unpacked_bytes(arrow: bytes) -> int:
     """What Arrow's compressed buffers say they hold: its reader unpacks a batch whole, whatever the size."""
-    starts = (frame.start() for frame in _COMPRESSED_FRAME.finditer(arrow, 8) if frame.start() % 8 == 0)
+    words = np.frombuffer(arrow, "<u4", len(arrow) // 4)[::2]
+    aligned = 8 * ((words == _ZSTD_MAGIC) | (words == _LZ4_MAGIC)).nonzero()[0]
+    starts = (start for start in aligned.tolist() if start and _COMPRESSED_FRAME.match(arrow, start))
     claims = ((start, int.from_bytes(arrow[start - 8 : start], "little")) for start in starts)
     return sum(length for start, length in claims if _is_a_frame(arrow[start : start + 18], length))
 
