@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -62,11 +63,17 @@ def commands(group=None, prefix=""):
 
 
 def command_reference():
-    text = ""
+    """A flag that means the same in several commands is explained once."""
+    flags = {name: [(f"`{one.opts[0]}`", one.help) for one in c.params if _is_flag(one)] for name, c in commands()}
+    counts = Counter(flag for own in flags.values() for flag in own)
+    shared = dict(reversed([flag for flag, count in counts.most_common() if count > 1]))
+    text = f"\n## Shared flags\n\n{_table(('flag', 'meaning'), sorted(shared.items()))}"
     for name, command in commands():
         arguments = "".join(f" {(one.metavar or one.name).upper()}" for one in command.params if not _is_flag(one))
-        flags = [(f"`{one.opts[0]}`", one.help) for one in command.params if _is_flag(one)]
-        text += f"\n## `tailwatch {name}{arguments}`\n\n{command.help}\n\n{_table(('flag', 'meaning'), flags)}"
+        text += f"\n## `tailwatch {name}{arguments}`\n\n{command.help}\n\n"
+        text += "".join(f"- {flag}: {meaning}\n" for flag, meaning in flags[name] if shared.get(flag) != meaning)
+        if common := [flag for flag, meaning in flags[name] if shared.get(flag) == meaning]:
+            text += f"- Shared: {', '.join(common)}\n"
     return text
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 DEFAULT_URL = "http://127.0.0.1:8480"
 
+_URL_HELP = f"A running service, such as {DEFAULT_URL}."
 _PATHS = typer.Argument(metavar="PATH...", help="Files, folders or globs; `-` is standard input.", show_default=False)
 Paths = Annotated[list[str], _PATHS]
 OptionalPaths = Annotated[list[str] | None, _PATHS]
@@ -20,8 +21,8 @@ Config = Annotated[Path | None, typer.Option("--config", envvar="TAILWATCH_CONFI
 Job = Annotated[str | None, typer.Option("--job", help="The job, where the input names none.")]
 Device = Annotated[str | None, typer.Option("--device", help="The switch or host, where the input names none.")]
 Data = Annotated[Path | None, typer.Option("--data", help="The store's folder.")]
-Url = Annotated[str, typer.Option("--url", envvar="TAILWATCH_URL", help="The running service.")]
-OptionalUrl = Annotated[str | None, typer.Option("--url", help=f"A running service, such as {DEFAULT_URL}.")]
+Url = Annotated[str, typer.Option("--url", envvar="TAILWATCH_URL", help=_URL_HELP)]
+OptionalUrl = Annotated[str | None, typer.Option("--url", help=_URL_HELP)]
 From = Annotated[str | None, typer.Option("--from", help="The first time to include: ISO 8601 or epoch.")]
 To = Annotated[str | None, typer.Option("--to", help="The last time to include.")]
 Host = Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")]
