@@ -91,7 +91,7 @@ def test_a_file_without_times_is_stamped_once_and_known_again_by_its_content(tmp
 
 
 def test_a_switch_that_stamps_the_last_change_has_its_rise_booked_in_the_last_interval(tmp_path):
-    from tailwatch_pipelines.fabric.rates import counter_increases
+    from tailwatch_pipelines.signals.ports import queue_signals
 
     clock = SetClock()
     with open_service(tmp_path, clock, ingest={"last_change_devices": ["arista-*"]}) as service:
@@ -99,7 +99,7 @@ def test_a_switch_that_stamps_the_last_change_has_its_rise_booked_in_the_last_in
             for time, value in [("11-30T23:00:00", 100), ("11-30T23:00:00", 100), ("12-01T00:00:18", 600)]:
                 post(client, f"{HEADER}2026-{time}Z,arista-1,Et1,{value}\n")
                 clock.advance(seconds=10)
-        rise = counter_increases(service.store.read("ports")).row(-1, named=True)
+        rise = queue_signals(service.store.read("ports")).row(-1, named=True)
     assert (rise["tx_bytes"], rise["tx_bytes_seconds"]) == (500, 10)
 
 

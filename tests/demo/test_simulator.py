@@ -16,9 +16,9 @@ from tailwatch.demo.simulator import (
     churning_jobs,
     steady_jobs,
 )
-from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.records import RECORDS, concat_records
 from tailwatch_pipelines.signals.collectives import whole_collectives
+from tailwatch_pipelines.signals.ports import queue_signals
 
 SMALL = Fabric()
 ONSET = 120
@@ -44,7 +44,7 @@ class Run:
 
     def increases(self, counter):
         """By port, after the onset, largest first."""
-        rows = counter_increases(self.records["ports"], [counter])
+        rows = queue_signals(self.records["ports"], [counter])
         rows = rows.filter(pl.col("time") > self.onset + timedelta(seconds=5))
         totals = rows.group_by("device", "port").agg(pl.col(counter).sum()).sort(counter, descending=True)
         return {(device, port): total for device, port, total in totals.rows()}
@@ -81,7 +81,7 @@ def test_16384_gpus_have_about_100000_ports():
 
 @pytest.mark.parametrize("fabric", FABRICS.values(), ids=FABRICS)
 def test_a_switch_sends_what_it_receives_and_no_link_exceeds_its_speed(fabric):
-    rates = counter_increases(Run(fabric=fabric).records["ports"], ["tx_bytes", "rx_bytes"]).drop_nulls("tx_bytes")
+    rates = queue_signals(Run(fabric=fabric).records["ports"], ["tx_bytes", "rx_bytes"]).drop_nulls("tx_bytes")
     assert not rates["reset"].any()
     assert 10 < (rates["tx_bytes"] / rates["tx_bytes_seconds"]).max() * 8e-9 <= fabric.speed_gbps
     switches = (

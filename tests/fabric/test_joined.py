@@ -4,8 +4,8 @@ from polars.testing import assert_frame_equal
 
 from tailwatch_pipelines.fabric.identity import IdentityOptions
 from tailwatch_pipelines.fabric.joined import JoinedHistory
-from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.records import RECORDS
+from tailwatch_pipelines.signals.ports import queue_signals
 from tests.reports.rows import collective, history, link, sample, setting
 
 
@@ -54,7 +54,7 @@ def test_a_nic_and_its_netdev_do_not_mix_their_byte_counts():
     nic = [sample("n1", "mlx5_0", t, tx_bytes=10**9 * (t + 1)) for t in range(3)]
     netdev = [sample("n1", "ens1", t + 0.5, tx_bytes=t, pause_rx_frames=7 * t) for t in range(3)]
     ports = view(ports=nic + netdev, settings=[setting("n1", "netdev", "ens1", "mlx5_0")]).read("ports")
-    increases = counter_increases(ports)
+    increases = queue_signals(ports)
     assert increases.select(pl.col("tx_bytes", "pause_rx_frames", "reset").sum()).row(0) == (2e9, 14, 0)
 
 

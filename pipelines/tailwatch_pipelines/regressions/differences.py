@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.regressions.results import Difference
+from tailwatch_pipelines.signals.ports import port_signals
 from tailwatch_pipelines.wording import figure, listed, size_text
 
 RATE_NAMES = {
@@ -67,9 +67,9 @@ def _difference(what: str, before: Iterable[str], after: Iterable[str], empty: s
 
 
 def counter_rates(ports: pl.DataFrame) -> dict[str, float]:
-    """The mean rate a second of each of RATE_NAMES, over the ports and queues that report it."""
-    increases = counter_increases(ports, list(RATE_NAMES))
-    seconds = {name: float(increases[f"{name}_seconds"].sum()) for name in RATE_NAMES if name in increases.columns}
+    """The mean rate a second of each of RATE_NAMES, over the ports that report it."""
+    increases = port_signals(ports, list(RATE_NAMES), across_outages=True)
+    seconds = {name: float(increases[f"{name}_seconds"].sum()) for name in RATE_NAMES}
     return {name: float(increases[name].sum()) / total for name, total in seconds.items() if total > 0}
 
 

@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.history import History, Span, Where
 from tailwatch_pipelines.records import PORT_KEY, SAMPLE_RECORDS, RecordName
+from tailwatch_pipelines.signals.ports import counted_once, queue_signals
 
 INSTANT = timedelta(microseconds=1)
 CELLS_A_STEP = 10_000_000
@@ -51,22 +51,14 @@ def data_extent(history: History, span: Span) -> Span | None:
 def increases_in_steps(
     history: History, span: Span, counters: Sequence[str], where: Where | None = None
 ) -> Iterator[pl.DataFrame]:
-    """`counter_increases` over a long period. Each step starts from the last values of the one before."""
+    """`queue_signals` over a long period, with each packet in one queue. A step goes on from the one before."""
     carried = None
     for ports in read_in_steps(history, "ports", span, ["time", *PORT_KEY, *counters], where):
         samples = ports if carried is None else pl.concat([carried, ports])
-        yield counter_increases(samples, counters)
+        yield counted_once(queue_signals(samples, counters, across_outages=True), counters)
         latest = [
             pl.col("time") == pl.col("time").filter(pl.col(c).is_not_null()).max().over(PORT_KEY) for c in counters
         ]
         carried = samples.with_columns(
             pl.when(last).then(name) for name, last in zip(counters, latest, strict=True)
         ).filter(pl.any_horizontal(pl.col(counters).is_not_null()))
-
-
-def whole_ports(rows: pl.DataFrame, name: str) -> pl.DataFrame:
-    """The rows that have `name`: a port's own where it has any, and else its queues', so that none counts twice."""
-    has = rows.filter(pl.col(name).is_not_null())
-    if has["queue"].null_count() == has.height:
-        return has
-    return has.filter(pl.col("queue").is_null() == pl.col("queue").is_null().any().over("device", "port"))

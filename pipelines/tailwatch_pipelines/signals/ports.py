@@ -140,6 +140,8 @@ def counting_queues(rows: pl.DataFrame, metrics: Sequence[str]) -> pl.DataFrame:
 
 def counted_once(rows: pl.DataFrame, metrics: Sequence[str]) -> pl.DataFrame:
     """The rows, with null for every value that another queue of the same port already holds."""
+    if not rows["queue"].count():
+        return rows
     marked = rows.join(counting_queues(rows, metrics), on=PORT_KEY, nulls_equal=True, suffix="_counts")
     columns = {name: [name, *({f"{name}_seconds"} & set(rows.columns))] for name in metrics}
     return marked.with_columns(pl.when(f"{name}_counts").then(pl.col(columns[name])) for name in metrics)[rows.columns]

@@ -7,15 +7,15 @@ from datetime import UTC, datetime
 import polars as pl
 import pytest
 
-from tailwatch_pipelines.fabric.rates import counter_increases
 from tailwatch_pipelines.formats.base import combine
+from tailwatch_pipelines.signals.ports import queue_signals
 from tests.support.counters import read, rows, write_request
 
 START = 1_750_000_000
 
 
 def increases(decoded, counter):
-    return counter_increases(decoded.records["ports"])[counter].to_list()
+    return queue_signals(decoded.records["ports"])[counter].to_list()
 
 
 def scrapes(series, values, every_ms=1_000):
@@ -78,7 +78,7 @@ def test_a_saturated_counter_has_no_rate():
 
 def test_a_reset_is_no_negative_rate_and_no_wrap():
     lines = (json.dumps(event(at, SAI_PORT_STAT_PFC_3_RX_PKTS=str(n))) for at, n in enumerate([9000, 9100, 12, 40]))
-    rates = counter_increases(read("\n".join(lines)).records["ports"])
+    rates = queue_signals(read("\n".join(lines)).records["ports"])
     assert rates.select("pause_rx_frames", "reset").rows() == [(None, False), (100, False), (12, True), (28, False)]
 
 
@@ -94,7 +94,7 @@ def test_ecn_that_is_not_collected_is_not_zero_and_a_watermark_is_a_peak():
 
 def test_pause_time_is_divided_by_the_time_that_really_passed():
     series = 'node_ethtool_received_prio3_pause_duration{instance="n1",device="eth0"}'
-    rates = counter_increases(read(scrapes(series, [1_000, 181_000], every_ms=900)).records["ports"])
+    rates = queue_signals(read(scrapes(series, [1_000, 181_000], every_ms=900)).records["ports"])
     assert rates["pause_rx_us"][1] / 1e6 / rates["pause_rx_us_seconds"][1] == pytest.approx(0.2)
 
 
@@ -116,7 +116,7 @@ def test_samples_that_share_a_second_are_kept_with_a_warning():
 @pytest.mark.parametrize("shape", [lambda one: one, lambda one: [one]], ids=["objects", "arrays"])
 def test_disorder_and_redelivery_give_the_answer_of_ordered_delivery(shape):
     decoded = read("\n".join(json.dumps(shape(event(second, in_octets=100 * second))) for second in (1, 3, 2, 2)))
-    rates = counter_increases(decoded.records["ports"])
+    rates = queue_signals(decoded.records["ports"])
     assert rates.select("rx_bytes", "reset").rows() == [(None, False), (100, False), (100, False)]
     assert not decoded.warnings
 
@@ -140,9 +140,9 @@ def test_two_counters_of_one_metric_never_share_a_series(names, labels, batch):
         for step, (name, base) in itertools.product(range(4), zip(names, (5, 1_000_000), strict=True))
     ]
     decoded = combine([read(write_request(series[at : at + batch])) for at in range(0, len(series), batch)])
-    rates = counter_increases(decoded.records["ports"])
+    rates = queue_signals(decoded.records["ports"])
     steps = rates.select(pl.selectors.by_name("drops", "crc_errors", "retransmits", "rx_bytes", require_all=False))
-    assert steps.to_series().drop_nulls().to_list() == [1] * 6
+    assert steps.unpivot()["value"].drop_nulls().to_list() == [1] * 6
 
 
 def test_counters_stay_exact_past_the_reach_of_floats():

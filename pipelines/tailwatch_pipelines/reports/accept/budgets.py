@@ -5,48 +5,37 @@ from collections.abc import Sequence
 import polars as pl
 
 from tailwatch_pipelines.fabric.joined import JoinedHistory
-from tailwatch_pipelines.fabric.rates import SATURATES_AT
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.records import REAL, TEXT
+from tailwatch_pipelines.records import PORT_KEY, REAL, TEXT
 from tailwatch_pipelines.reports.accept.criteria import Budgets
 from tailwatch_pipelines.reports.accept.durations import named
 from tailwatch_pipelines.reports.accept.results import Outcome, judged
 from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps
+from tailwatch_pipelines.signals.ports import ERROR_COUNTERS, PORT, over_time, rate, whole_ports
+from tailwatch_pipelines.signals.samples import SATURATES_AT
 from tailwatch_pipelines.wording import counted
 
 # The counters behind each budget, which overlap and so are not added, and the factor from their rate a second.
 COUNTED = {
-    "max_errors_per_hour": (("rx_errors", "crc_errors", "symbol_errors", "fec_uncorrected"), 3600.0),
+    "max_errors_per_hour": (ERROR_COUNTERS, 3600.0),
     "max_drops_per_hour": (("drops",), 3600.0),
     "max_retransmits_per_hour": (("retransmits",), 3600.0),
     "max_flaps_per_hour": (("link_flaps",), 3600.0),
     "max_pause_frames_per_hour": (("pause_rx_frames", "pause_tx_frames"), 3600.0),
     "max_paused_share": (("pause_rx_us", "pause_tx_us"), 1e-6),
 }
-_TOTALS = {"device": TEXT, "port": TEXT, "queue": TEXT, "counter": TEXT, "increase": REAL, "seconds": REAL}
 
 
 def port_rates(
     history: JoinedHistory, span: Span, counters: Sequence[str], devices: Sequence[str] | None = None
 ) -> pl.DataFrame:
-    """Each (device, port, counter) with its mean `rate` a second: the port's own, or its queues' if that is more."""
-    series = ("device", "port", "queue", "counter")
-    totals = pl.DataFrame(schema=_TOTALS)
+    """Each (device, port, counter) with its mean `rate` a second."""
+    sums = [column for name in counters for column in (name, f"{name}_seconds")]
+    totals = pl.DataFrame(schema=dict.fromkeys(PORT_KEY, TEXT) | dict.fromkeys(sums, REAL))
     for increases in increases_in_steps(history, span, counters, None if devices is None else {"device": devices}):
-        parts = [
-            increases.drop_nulls(name)
-            .group_by(*series[:3], counter=pl.lit(name))
-            .agg(increase=pl.col(name).sum(), seconds=pl.col(f"{name}_seconds").sum())
-            for name in counters
-            if name in increases.columns
-        ]
-        totals = pl.concat([totals, *parts]).group_by(series).sum()
-    rate, whole = pl.col("increase") / pl.col("seconds"), pl.col("queue").is_null()
-    # Priorities are paused at the same time, so their times do not add up.
-    queues = (
-        pl.when(pl.col("counter").first().str.ends_with("_us")).then(rate.max()).otherwise(rate.filter(~whole).sum())
-    )
-    return totals.group_by("device", "port", "counter").agg(rate=pl.max_horizontal(rate.filter(whole).max(), queues))
+        totals = pl.concat([totals, increases[totals.columns]]).group_by(PORT_KEY).agg(map(over_time, sums))
+    ports = whole_ports(totals.with_columns(map(rate, counters)), counters)
+    return ports.unpivot(index=PORT, variable_name="counter", value_name="rate").drop_nulls("rate")
 
 
 def _saturated(history: JoinedHistory, span: Span, counters: Sequence[str]) -> pl.DataFrame:
@@ -59,7 +48,7 @@ def _saturated(history: JoinedHistory, span: Span, counters: Sequence[str]) -> p
         return highest
     peaks = pl.concat(parts).group_by("device", "port").max()
     return pl.concat(
-        peaks.filter(pl.col(name).is_in(list(SATURATES_AT[name]))).select("device", "port", counter=pl.lit(name))
+        peaks.filter(pl.col(name) == SATURATES_AT[name]).select("device", "port", counter=pl.lit(name))
         for name in sticky
     )
 

@@ -17,7 +17,7 @@ from tailwatch_pipelines.reports.accept.durations import SLOWDOWN, with_usual
 from tailwatch_pipelines.reports.accept.results import Explanation, Outcome, judged
 from tailwatch_pipelines.reports.occupancy import seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps, whole_ports
+from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps
 from tailwatch_pipelines.wording import counted
 
 # A mean of fewer collectives than this says little.
@@ -153,13 +153,10 @@ def _utilisation(history: JoinedHistory, span: Span, ports: pl.DataFrame) -> tup
     """Of the busiest port, in the busiest tenth of its samples."""
     found = []
     for increases in increases_in_steps(history, span, ["tx_bytes"], {"device": ports["device"].unique().to_list()}):
-        if "tx_bytes" in increases.columns:
-            share = pl.col("tx_bytes") * 8e-9 / pl.col("tx_bytes_seconds") / pl.col("speed_gbps")
-            samples = whole_ports(increases, "tx_bytes").join(
-                ports.filter(pl.col("speed_gbps") > 0), on=["device", "port"]
-            )
-            busiest = samples.group_by("device", "port").agg(share=share.quantile(0.9)).top_k(1, by="share")
-            found += [(value, f"{device} {port}") for device, port, value in busiest.iter_rows()]
+        share = pl.col("tx_bytes") * 8e-9 / pl.col("tx_bytes_seconds") / pl.col("speed_gbps")
+        samples = increases.drop_nulls("tx_bytes").join(ports.filter(pl.col("speed_gbps") > 0), on=["device", "port"])
+        busiest = samples.group_by("device", "port").agg(share=share.quantile(0.9)).top_k(1, by="share")
+        found += [(value, f"{device} {port}") for device, port, value in busiest.iter_rows()]
     return max(found, default=None)
 
 

@@ -11,7 +11,7 @@ from tailwatch_pipelines.fabric.spellings import is_rdma_nic
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import REAL, TEXT, TIMINGS
 from tailwatch_pipelines.reports.bottleneck.results import Traffic
-from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps, whole_ports
+from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps
 from tailwatch_pipelines.signals.pauses import CHECKPOINTS, is_pause, planned_pauses
 
 # What a NIC sent is read at the NIC or, failing that, as what its switch port received.
@@ -83,13 +83,12 @@ def _rates(history: JoinedHistory, span: Span, taps: pl.DataFrame) -> tuple[pl.D
     parts, seconds = [], 0.0
     for increases in increases_in_steps(history, span, _BYTES, {"device": taps["device"].unique().to_list()}):
         tapped = [
-            whole_ports(increases, counter)
-            .select("device", "port", "queue", "time", sent=counter, seconds=f"{counter}_seconds")
-            .join(taps.filter(counter=counter), on=["device", "port"])
+            increases.select("device", "port", "queue", "time", sent=counter, seconds=f"{counter}_seconds").join(
+                taps.filter(counter=counter), on=["device", "port"]
+            )
             for counter in _BYTES
-            if counter in increases.columns
         ]
-        if not tapped or (rows := pl.concat(tapped).filter(pl.col("seconds") > 0)).is_empty():
+        if (rows := pl.concat(tapped).filter(pl.col("seconds") > 0)).is_empty():
             continue
         nic = ("job", "host", "nic")
         rows = rows.filter(pl.col("counter") == pl.col("counter").max().over(nic))

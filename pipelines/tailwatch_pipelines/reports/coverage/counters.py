@@ -5,11 +5,12 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from tailwatch_pipelines.fabric.rates import SATURATES_AT
 from tailwatch_pipelines.records import PORT_KEY, PORT_METRICS
 from tailwatch_pipelines.reports.coverage.grouping import gaps_of
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
+from tailwatch_pipelines.signals.ports import ERROR_COUNTERS
+from tailwatch_pipelines.signals.samples import SATURATES_AT
 from tailwatch_pipelines.wording import listed
 
 
@@ -45,7 +46,7 @@ NEEDS = (
     Need("drop counters", ("drops",), "switches", "Collect the interfaces' and queues' discard counters."),
     Need(
         "error counters",
-        ("rx_errors", "crc_errors", "symbol_errors", "fec_uncorrected"),
+        ERROR_COUNTERS,
         "all",
         "Collect the receive, CRC, symbol and FEC error counters.",
     ),
@@ -76,10 +77,10 @@ def saturated_counters(ports: pl.DataFrame, thresholds: ReportThresholds) -> lis
     """A 64-bit counter can rest on 255 too, but not while the device's other ports are beyond it."""
     last = ports.group_by(PORT_KEY).agg(pl.col(list(SATURATES_AT)).max())
     stuck = pl.concat(
-        last.filter(pl.col(name).is_in(list(tops)), pl.col(name) == pl.col(name).max().over("device")).select(
+        last.filter(pl.col(name) == top, pl.col(name) == pl.col(name).max().over("device")).select(
             "device", counter=pl.format("{} {}", "port", pl.lit(name))
         )
-        for name, tops in SATURATES_AT.items()
+        for name, top in SATURATES_AT.items()
     )
     problems = {
         device: f"{listed(counters)}: stuck at the maximum, so the rate is unknown, not zero"
