@@ -22,5 +22,6 @@ def releases(folder):
             files.extractall(trees[BASELINE], filter="data")
         subprocess.run([sys.executable, "-m", "compileall", "-q", trees[BASELINE]], check=True)
     return {
-        name: {"PYTHONPATH": os.pathsep.join(str(tree / package) for package in PACKAGES)} for name, tree in trees.items()
+        name: {"PYTHONPATH": os.pathsep.join(str(tree / package) for package in PACKAGES)}
+        for name, tree in trees.items()
     }

@@ -26,12 +26,15 @@ _DEFAULTS = ReadOptions()
 
 _NUMBER = re.compile(r"\+?\d{1,20}(?:[.,]\d{0,30})?(?:[eE]\+?\d{1,2})?")
 _GROUPED_NUMBER = re.compile(r"\d{1,3}([,.' ])\d{3}(?:\1\d{3}){2,}(?:[.,]\d+)?")
-_ZONE = re.compile(r"(?:\s*(?:Z|UTC|GMT)|\s*(?:UTC|GMT)?\s*([+-])(\d\d?)(?::?(\d\d))?(?: [A-Z]{3,5})?)$", re.I)
-_YEAR_FIRST = re.compile(r"\d{4}(?:[-/.]\d\d?[-/.]\d\d?(?!\d)|\d{4}T\d{4})", re.I)
-_YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+_ZONE = re.compile(r"Z|UTC|GMT|[+-]\d", re.I)
+# A name beside an offset. dateutil would read UTC+1 as POSIX does, an hour behind, and refuse +0100 CET.
+_NAME_BY_OFFSET = re.compile(r"(?:UTC|GMT)(?=\s*[+-]\d)|(:\d\d[\d.,]*\s*[+-]\d\d?:?\d*) [A-Z]{3,5}$", re.I)
+_THEN_A_CLOCK = r"(?=$|[T ,]+\d\d?[:.]\d\d|T\d{4})"
+_YEAR_FIRST = re.compile(rf"\d{{4}}(?:[-/.]\d\d?[-/.]\d\d?|\d{{4}}){_THEN_A_CLOCK}", re.I)
+_YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2(\d{{4}}|\d\d){_THEN_A_CLOCK}", re.I)
 _MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.I)
 # 10.30.00 after a date, as Danish and Finnish programs write a clock time.
-_DOTTED_CLOCK = re.compile(r"(?<=\d[ T])\d\d?\.\d\d(?:\.\d\d)?")
+_DOTTED_CLOCK = re.compile(r"(?<=[ T])\d\d?\.\d\d(?:\.\d\d)?")
 _ISO_SHAPE = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-5][0-9]"
 
 
@@ -112,7 +115,7 @@ def _from_epochs(numbers: pl.Series) -> pl.Series:
 
 def _date_order(texts: Iterable[str]) -> DateOrder:
     """What the dates that can be read only one way say about the rest."""
-    dates = [match for text in texts if (match := _YEAR_LAST.match(text.strip()))]
+    dates = [match for text in texts if (match := _YEAR_LAST.match(text.strip().replace("_", " ")))]
     day_first = any(int(date[1]) > 12 >= int(date[3]) for date in dates)
     month_first = any(int(date[3]) > 12 >= int(date[1]) for date in dates)
     if day_first == month_first:
@@ -161,28 +164,24 @@ def _epoch(text: str) -> datetime | None:
 
 
 def _calendar_time(text: str, order: DateOrder, original: str) -> datetime:
-    zone: tzinfo | None = None
-    # dateutil reads UTC+1 as POSIX does, an hour behind. An offset follows a clock time: "2026-01-31" ends in none.
-    if (offset := _ZONE.search(text)) and re.search(r":\d\d|T\d{4}", text[: offset.start()]):
-        size = timedelta(hours=int(offset[2] or 0), minutes=int(offset[3] or 0))
-        zone, text = timezone(-size if offset[1] == "-" else size), text[: offset.start()]
-    if re.fullmatch(rf"{_ISO_SHAPE}(?:[.,][0-9]+)?", text):
+    if re.fullmatch(rf"{_ISO_SHAPE}(?:[.,][0-9]+)?(?:Z|[+-][0-9:]{{2,5}})?", text):
         # Logs and messages have one on every line, and dateutil takes 50 microseconds for each.
-        return datetime.fromisoformat(text).replace(tzinfo=zone)
+        return datetime.fromisoformat(text)
+    text = _NAME_BY_OFFSET.sub(r"\1", text.replace("_", " "))
     if date := _YEAR_LAST.match(text):
         day, month = _day_and_month(int(date[1]), int(date[3]), date[2], order, original)
         text = f"{('20' + date[4])[-4:]}-{month}-{day}{text[date.end() :]}"
     elif not (_YEAR_FIRST.match(text) or _MONTH_NAME.search(text)):
         raise ValueError(text)
-    text = _DOTTED_CLOCK.sub(lambda clock: clock[0].replace(".", ":"), text.replace("_", " "))
+    text = _DOTTED_CLOCK.sub(lambda clock: clock[0].replace(".", ":"), text)
     # Two defaults that disagree show that the text lacks a part of the date.
     first, second = (
-        dateutil_parser.parse(text, default=default.replace(tzinfo=zone), tzinfos=_named_zone)
+        dateutil_parser.parse(text, default=default.replace(tzinfo=None), tzinfos=_named_zone)
         for default in (EPOCH, datetime(1972, 3, 3, tzinfo=UTC))
     )
     if first != second:
         raise ValueError(text)
-    return first.replace(tzinfo=first.tzinfo or zone)
+    return first
 
 
 def _named_zone(name: str | None, offset_seconds: int | None) -> tzinfo | None:
