@@ -24,7 +24,7 @@ from tailwatch_pipelines.regressions.matching import Matched, Pair, Shape
 from tailwatch_pipelines.regressions.samples import BIN_WIDTH, SLOT_SECONDS
 from tailwatch_pipelines.regressions.sides import Floats, Side
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
-from tailwatch_pipelines.regressions.windows import LOOKS, extent_of
+from tailwatch_pipelines.regressions.windows import LOOKS, sides_of
 
 THRESHOLDS = RegressionThresholds()
 SIDE_SECONDS = THRESHOLDS.window_minutes * 60
@@ -82,7 +82,7 @@ def look_times() -> Iterator[int]:
     change, last = datetime(2030, 1, 1, tzinfo=UTC), 0
     for now in range(TICK_SECONDS, SIDE_SECONDS + 1, TICK_SECONDS):
         minutes = [change + timedelta(minutes=minute) for minute in range(math.ceil(now / 60))]
-        after = extent_of(minutes, change, change, THRESHOLDS.window_minutes).after
+        after = sides_of(minutes, change, change, THRESHOLDS.window_minutes).after
         if after and (seconds := min(now, int(after.seconds))) > last:
             yield (last := seconds)
 

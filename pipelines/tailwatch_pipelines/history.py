@@ -11,6 +11,7 @@ from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, TEXT, RecordNam
 
 EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+INSTANT, MINUTE, HOUR = timedelta(microseconds=1), timedelta(minutes=1), timedelta(hours=1)
 
 # Column name to the values that it may have.
 Where = Mapping[str, Sequence[str] | Sequence[int]]
@@ -33,6 +34,20 @@ class Span:
     def holds(self, column: str = "time") -> pl.Expr:
         return pl.col(column).is_between(self.start, self.end, closed="left")
 
+    def overlaps(self, *others: "Span") -> bool:
+        return any(self.start < other.end and other.start < self.end for other in others)
+
+    def within(self, other: "Span | None") -> "Span | None":
+        """The time that lies in both."""
+        if other is None or not self.overlaps(other):
+            return None
+        return Span(max(self.start, other.start), min(self.end, other.end))
+
+    def without(self, others: Iterable["Span"]) -> list["Span"]:
+        """The stretches that lie in none of the others, in order."""
+        edges = [EARLIEST, *(time for other in merge_spans(others) for time in (other.start, other.end)), LATEST]
+        return list(filter(None, map(self.within, map(Span, edges[::2], edges[1::2]))))
+
 
 ALWAYS = Span()
 
@@ -46,6 +61,21 @@ def merge_spans(spans: Iterable[Span], gap: timedelta = timedelta()) -> list[Spa
         else:
             merged.append(span)
     return merged
+
+
+def hull(spans: Iterable[Span | None]) -> Span | None:
+    """The shortest span that holds them all."""
+    known = list(filter(None, spans))
+    return Span(min(span.start for span in known), max(span.end for span in known)) if known else None
+
+
+def extent_of(times: pl.Series) -> Span | None:
+    first, last = times.min(), times.max()
+    return Span(first, last + INSTANT) if isinstance(first, datetime) and isinstance(last, datetime) else None
+
+
+def floor_to(time: datetime, step: timedelta) -> datetime:
+    return time - (time - EARLIEST) % step
 
 
 def matching(where: Where | None) -> list[pl.Expr]:
@@ -100,11 +130,7 @@ class FrameHistory:
         return rows.select(columns) if columns else rows
 
     def extent(self, record: RecordName) -> Span | None:
-        times = self._frames[record][RECORDS[record].time_column]
-        first, last = times.min(), times.max()
-        if isinstance(first, datetime) and isinstance(last, datetime):
-            return Span(first, last + timedelta(microseconds=1))
-        return None
+        return extent_of(self._frames[record][RECORDS[record].time_column])
 
     def names(self) -> pl.DataFrame:
         found = [

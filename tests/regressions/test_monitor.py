@@ -299,3 +299,55 @@ def test_labelled_clusters_get_their_verdicts(case, regressed):
         results = service.store.results.overlapping("regressions", Regression)
     assert [result.verdict == "regression" for result in announced(results)] == regressed
     assert "confounded" in case or results == announced(results)
+
+
+def lossy(sent, seed=0):
+    return {"collectives": sent["collectives"].sample(fraction=0.7, seed=seed)}
+
+
+def test_lost_records_leave_a_slowed_canary_among_the_changed(service):
+    """With one record a rank every half minute, a host often sends none for a whole minute."""
+    slowed = [job("a", "h1 h2 h3 h4", 0, 20, step(10, 1.3), every=30, comm=f"x{n}", seed=n) for n in range(16)]
+    spared = [job("a", "h5 h6 h7 h8", 0, 20, every=30, comm=f"y{n}", seed=n) for n in range(4)]
+    [result] = announced(analysed(service, change(10, "h1"), lossy(together(*slowed, *spared))))
+    canary, control = result.groups
+    assert (result.verdict, canary.role, control.role) == ("regression", "changed", "control")
+    assert canary.p50_ratio == pytest.approx(1.3, abs=0.03)
+    assert control.p95_ratio == pytest.approx(1, abs=0.04)
+
+
+@pytest.mark.parametrize(("late_ranks", "verdict"), [([], "regression"), ([2], "inconclusive")])
+def test_a_straggler_explains_waiting_but_not_a_slower_transfer(service, late_ranks, verdict):
+    service.store.results.put("incidents", [incident(10, None, "a", "straggler")])
+    usual, slow = (job("a", "h1 h2 h3 h4", 0, 20, step(10, ratio))["collectives"] for ratio in (1, 1.4))
+    is_late = pl.col("rank").is_in(late_ranks)
+    sent = {"collectives": pl.concat([usual.filter(is_late), slow.filter(~is_late)])}
+    [result] = announced(analysed(service, change(10, "h1"), lossy(sent)))
+    assert result.verdict == verdict
+
+
+@pytest.mark.parametrize("changes", [[], [change(10)]])
+@pytest.mark.parametrize(("batch", "regressed"), [(512, True), (1024, False)])
+def test_a_larger_batch_is_more_work_and_no_regression(service, changes, batch, regressed):
+    steps = timings("a", "step", "h1", 0, 20, step(10, 1.8))["timings"]
+    steps = steps.with_columns(work=pl.when(pl.col("time") < at(10)).then(512.0).otherwise(batch))
+    results = analysed(service, {"timings": steps}, job("a", "h1 h2", 0, 20, step(10, 1.3)), *changes)
+    assert [result.verdict for result in results] == (["regression"] if regressed else ["inconclusive"] * len(changes))
+    assert regressed or all("2.00 times the work" in result.summary for result in results)
+
+
+def test_live_data_is_judged_when_its_minute_is_over_or_the_stream_stops(tmp_path, clock):
+    traffic = job("a", "h1", 0, 13, step(10, 1.5))["collectives"]
+
+    def samples_after(first, last):
+        clock.now = at(last)
+        with open_service(tmp_path, clock) as service:
+            sent = traffic.filter(Span(at(first), at(last)).holds())
+            [result] = analysed(service, change(10), {"collectives": sent})
+        return result.groups[0].n_after
+
+    # The first 20 s after the change are warm-up.
+    assert samples_after(0, 11.25) == 40
+    assert samples_after(11.25, 11.75) == 40
+    assert samples_after(11.75, 12.5) == 100
+    assert samples_after(13, 14) == 130

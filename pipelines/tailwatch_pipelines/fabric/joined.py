@@ -3,10 +3,10 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property, lru_cache
 from threading import RLock
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import polars as pl
 
@@ -16,7 +16,7 @@ from tailwatch_pipelines.fabric.hosts import has_nic_names
 from tailwatch_pipelines.fabric.identity import Identity, IdentityOptions
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.fabric.placement import Tenancies
-from tailwatch_pipelines.history import ALWAYS, EARLIEST, History, Span, Where, matching
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, History, Span, Where, extent_of, matching
 from tailwatch_pipelines.records import INTEGER, PORT_KEY, PORT_METRICS, RECORDS, SAMPLE_RECORDS, TEXT, RecordName
 
 # Each record's columns of devices, with the column of that device's ports.
@@ -54,7 +54,7 @@ class JoinCache:
 
     def __init__(self) -> None:
         self._lock = RLock()
-        self._kept: dict[str, tuple[Sequence[object], Any]] = {}
+        self._kept: dict[str, tuple[Sequence[Any], Any]] = {}
 
     def get(self, name: str, inputs: Sequence[object], build: Callable[[], T]) -> T:
         """Built again only when an input differs."""
@@ -64,21 +64,26 @@ class JoinCache:
             self._kept[name] = inputs, value
             return value
 
-    def grown(
-        self, name: str, rows: pl.DataFrame, key: object, empty: Callable[[], T], extend: Callable[[T, pl.DataFrame], T]
-    ) -> T:
-        """A value that takes in `rows` as they are appended. It starts again when `key` differs or rows have moved."""
+    def grown(self, name: str, rows: pl.DataFrame, key: object, empty: T, extend: Callable[[T, pl.DataFrame], T]) -> T:
+        """A value that takes in only the rows that are new since the last call. It starts again when `key` differs.
+
+        The store may merge rows into fewer that mean the same. Starting again at half keeps the value as small.
+        """
         with self._lock:
-            (old_key, count, last), value = self._kept.get(name, ((None, 0, None), None))
-            # A row is stored once, so if the last one seen is still in its place, none before it has gone.
-            if not (isinstance(count, int) and 0 < count <= rows.height) or (key, rows.row(count - 1)) != (
-                old_key,
-                last,
-            ):
-                count, value = 0, empty()
-            grown: T = extend(value, rows.slice(count)) if count < rows.height else value
-            self._kept[name] = (key, rows.height, rows.row(-1) if rows.height else None), grown
-            return grown
+            (old_key, seen, taken), value = self._kept.get(name, ((None, None, 0), None))
+            if seen is None or not _same(old_key, key) or taken > 2 * rows.height:
+                seen, taken, value = rows.clear(), 0, empty
+            if rows is not seen and (added := _added(seen, rows)).height:
+                taken, value = taken + added.height, extend(value, added)
+            self._kept[name] = (key, rows, taken), value
+            return cast(T, value)
+
+
+def _added(seen: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
+    """A row is stored once, so if the last one seen is still in its place, the new ones all follow it."""
+    if seen.is_empty() or (seen.height <= rows.height and seen.row(-1) == rows.row(seen.height - 1)):
+        return rows.slice(seen.height)
+    return rows.filter(~rows.hash_rows().is_in(seen.hash_rows().implode()))
 
 
 def _same(old: object, new: object) -> bool:
@@ -112,7 +117,7 @@ class JoinedHistory:
             rows = self._placed(record, span, wanted, where)
         else:
             return self._named(record, span, wanted, where)
-        return (rows.filter(matching(where)) if where else rows).select(wanted)
+        return (rows.filter(matching(where)) if where else rows)[wanted]
 
     def extent(self, record: RecordName) -> Span | None:
         return self._sent.extent(record)
@@ -124,7 +129,7 @@ class JoinedHistory:
         return self._cache.get("names", inputs, lambda: self.renamed(self._sent_names).unique(maintain_order=True))
 
     def tenancies(self, span: Span = ALWAYS) -> pl.DataFrame:
-        """(job, host, gpu, start, end) for each unbroken stay that overlaps `span`. An open one ends at LATEST."""
+        """(job, host, gpu, gpus, start, end) for each stay that overlaps `span`. An open one ends at LATEST."""
         return self._tenancies.during(span)
 
     def fabric(self, time: datetime) -> Fabric:
@@ -159,12 +164,9 @@ class JoinedHistory:
     @cached_property
     def _placed_hosts(self) -> frozenset[str]:
         """As they were sent."""
+        placed, empty = self._sent_placements, frozenset[str]()
         return self._cache.grown(
-            "placed hosts",
-            self._sent_placements,
-            None,
-            frozenset[str],
-            lambda hosts, rows: hosts.union(rows["host"].unique()),
+            "placed hosts", placed, None, empty, lambda hosts, new: hosts.union(new["host"].unique())
         )
 
     def _find_hosts(self) -> Hosts:
@@ -243,14 +245,10 @@ class JoinedHistory:
 
     @cached_property
     def _tenancies(self) -> Tenancies:
-        names = self._identity
-        return self._cache.grown(
-            "tenancies",
-            self._sent_placements,
-            names.devices,
-            Tenancies,
-            lambda held, rows: held.extended(names.renamed(rows, "host")),
-        )
+        def extend(held: Tenancies, new: pl.DataFrame) -> Tenancies:
+            return held.extended(self._identity.renamed(new, "host"))
+
+        return self._cache.grown("tenancies", self._sent_placements, self._identity.devices, Tenancies(), extend)
 
     def _named(self, record: RecordName, span: Span, wanted: Sequence[str], where: Where) -> pl.DataFrame:
         """Rows under the names to use, for a record with one column of devices."""
@@ -308,6 +306,9 @@ class JoinedHistory:
 
     def _filled(self, record: RecordName, rows: pl.DataFrame, fill_gpu: bool) -> pl.DataFrame:
         columns = rows.columns
+        is_guessed = rows["job"].has_nulls() if record == "gpus" else rows["job_guessed"].any()
+        if not (is_guessed or (fill_gpu and rows["gpu"].has_nulls())):
+            return rows
         if record == "gpus":
             rows = rows.with_columns(job_guessed=pl.col("job").is_null())
         elif record == "timings":
@@ -318,9 +319,7 @@ class JoinedHistory:
         if not mask.any():
             return rows.select(columns)
         open_rows = rows.filter(mask)
-        first, last = open_rows.select(first=pl.col("time").min(), last=pl.col("time").max()).row(0)
-        span = Span(first, last + timedelta(microseconds=1))
-        held = self.tenancies(span)
+        held = self.tenancies(extent_of(open_rows["time"]) or ALWAYS)
         if held.is_empty():
             return rows.select(columns)
         filled = placement.with_placements(open_rows, held)

@@ -5,12 +5,12 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from tailwatch_pipelines.history import ALWAYS, LATEST, Span
-from tailwatch_pipelines.records import INTEGER, TEXT, TIME
+from tailwatch_pipelines.records import PLACEMENTS, TIME
 
 # A GPU's job label vouches for a minute beyond its sample, so a job seems to overlap its successor by that much.
 HANDOVER = timedelta(minutes=1)
 STAY = ("job", "host", "gpu")
-_STAYS = {"job": TEXT, "host": TEXT, "gpu": INTEGER, "gpus": INTEGER, "start": TIME, "until": TIME}
+_NONE = PLACEMENTS.empty().select(*STAY, "gpus", "start", "end", until="end")
 # Appending leaves a frame in chunks, and each chunk slows every later slice a little.
 MOST_CHUNKS = 64
 
@@ -23,11 +23,9 @@ class Tenancies:
     however long the past is.
     """
 
-    def __init__(self, placements: pl.DataFrame | None = None, stays: pl.DataFrame | None = None) -> None:
+    def __init__(self, placements: pl.DataFrame = _NONE, stays: pl.DataFrame = _NONE) -> None:
         # In both, `until` is the end with open placements closed, and before any handover.
-        empty = pl.DataFrame(schema={**_STAYS, "end": TIME})
-        self._placements = empty if placements is None else placements
-        self._stays = empty if stays is None else stays
+        self._placements, self._stays = placements, stays
 
     def during(self, span: Span) -> pl.DataFrame:
         _, later = _split(self._stays, span.start)

@@ -31,6 +31,8 @@ NOISE_LAG = 10
 NOISE_WIDTH = 2.0
 JUMPY_SHARE = 0.85
 CANDIDATE_LEVELS = 128
+# The losses of this many rows fit in the processor's cache.
+ROWS_AT_ONCE = 32
 # Median absolute deviation to standard deviation, for normal noise.
 MAD_TO_SD = 1.4826
 # In the fit, a miss of this share of the smallest shift is always as good as noise.
@@ -78,12 +80,14 @@ def _fit(series: Floats, min_effect: float) -> list[int]:
     levels = np.unique(np.concatenate([even, np.quantile(series, np.linspace(0, 1, CANDIDATE_LEVELS))]))
     cost, began = np.zeros(len(levels)), np.zeros(len(levels), dtype=np.int64)
     best_began = np.zeros(len(series), dtype=np.int64)
-    for row, value in enumerate(series):
-        cost += np.log1p(((levels - value) / scale) ** 2)
-        best = cost.argmin()
-        best_began[row] = began[best]
-        stepping = cost > cost[best] + price
-        cost[stepping], began[stepping] = cost[best] + price, row + 1
+    for first in range(0, len(series), ROWS_AT_ONCE):
+        losses = np.log1p(np.subtract.outer(series[first : first + ROWS_AT_ONCE] / scale, levels / scale) ** 2)
+        for row, loss in enumerate(losses, first):
+            cost += loss
+            best = cost.argmin()
+            best_began[row], stepped = began[best], cost[best] + price
+            np.putmask(began, cost > stepped, row + 1)
+            np.minimum(cost, stepped, out=cost)
     edges = [len(series)]
     while edges[-1]:
         edges.append(int(best_began[edges[-1] - 1]))

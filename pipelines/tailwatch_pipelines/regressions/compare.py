@@ -12,10 +12,9 @@ from tailwatch_pipelines.regressions.combinations import judge_crossed_runs, new
 from tailwatch_pipelines.regressions.judge import Finding, judge
 from tailwatch_pipelines.regressions.matching import OBSERVATIONS, match
 from tailwatch_pipelines.regressions.results import Difference, Verdict
-from tailwatch_pipelines.regressions.samples import COLLECTIVE_COLUMNS, algorithm, timings_as_ranks
+from tailwatch_pipelines.regressions.samples import algorithm, as_ranks, durations
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 from tailwatch_pipelines.regressions.wording import conclude
-from tailwatch_pipelines.signals.collectives import whole_collectives
 from tailwatch_pipelines.signals.pauses import is_pause
 
 # Durations from files are exact, not binned.
@@ -57,9 +56,8 @@ def _complete(records: Records) -> Records:
 
 
 def _observations(side: Records, thresholds: RegressionThresholds) -> pl.DataFrame:
-    collectives = side["collectives"].filter(pl.col("run").is_null()).select(COLLECTIVE_COLUMNS)
     timings = side["timings"].filter(~is_pause(names=thresholds.ignored_timings))
-    whole = whole_collectives(pl.concat([collectives, timings_as_ranks(timings)]))
+    whole = durations(as_ranks(side["collectives"], timings))
     # A log without times has its rows stamped alike, and then their numbers give the order.
     moments = whole.with_columns(pl.col("seq").fill_null(0)).sort("time", "seq")
     return moments.with_columns(

@@ -13,6 +13,8 @@ from tailwatch_pipelines.regressions.sides import Estimate
 
 # The busiest this many stand for all, which bounds the work for each changed group.
 MAX_CONTROLS = 8
+# A control with this share of its samples in a changed group's hours is taken whole.
+SAME_HOURS = 0.95
 # A fleet-wide shift hits jobs unevenly. These are the margins left for that, as multiples of the controls' own shift.
 # Controls of the same shape that disagree with each other widen it as unlike ones do.
 UNEVEN_IF_ALIKE = 0.5
@@ -80,9 +82,8 @@ def _same_hours(control: Contrast, changed: Contrast) -> Contrast:
         for side, like in ((control.before, changed.before), (control.after, changed.after))
     )
     # The uncut contrast has its ratios worked out already.
-    return (
-        control if before.count + after.count == control.before.count + control.after.count else Contrast(before, after)
-    )
+    is_whole = before.count >= SAME_HOURS * control.before.count and after.count >= SAME_HOURS * control.after.count
+    return control if is_whole else Contrast(before, after)
 
 
 def _adjustment(own: Contrast, controls: Sequence[tuple[list[str], Contrast]], *, alike: bool) -> Adjustment:

@@ -26,15 +26,23 @@ class Exposure(NamedTuple):
 
 
 def cohorts_of(rows: pl.DataFrame, placed: pl.DataFrame) -> dict[int, Cohort]:
-    """From rows of (cohort, job, hosts, partial) and of (job, host). A partial cohort gets all its job's hosts."""
+    """From rows of (cohort, job, hosts, partial) and of (job, host).
+
+    A host whose records were lost must not leave its cohort looking untouched. So a partial cohort of several hosts
+    gets those of the smallest complete one that holds them, and any other gets all its job's hosts.
+    """
     listed = [(number, job, frozenset(hosts.split()), partial) for number, job, hosts, partial in rows.iter_rows()]
-    of_job: defaultdict[str, set[str]] = defaultdict(set)
-    for _, job, hosts, _ in listed:
+    of_job = defaultdict(set, {job: set(own) for job, own in placed.group_by("job").agg("host").iter_rows()})
+    complete: defaultdict[str, list[frozenset[str]]] = defaultdict(list)
+    for _, job, hosts, partial in sorted(listed, key=lambda row: len(row[2])):
         of_job[job] |= hosts
-    for job, host in placed.select("job", "host").iter_rows():
-        of_job[job].add(host)
+        complete[job] += [] if partial else [hosts]
     whole = {job: frozenset(hosts) for job, hosts in of_job.items()}
-    return {number: Cohort(job, whole[job] if partial else hosts) for number, job, hosts, partial in listed}
+
+    def completed(job: str, hosts: frozenset[str]) -> frozenset[str]:
+        return next((own for own in complete[job] if hosts <= own), whole[job]) if len(hosts) > 1 else whole[job]
+
+    return {number: Cohort(job, completed(job, hosts) if partial else hosts) for number, job, hosts, partial in listed}
 
 
 class Fleet:

@@ -61,6 +61,7 @@ def judge(
         group.model_copy(update={"role": "control"}) for group in _judge_groups(controls, (), (), thresholds, rate)
     ]
     outcome, notes = overall(groups, changed.unmatched_share, thresholds)
+    notes = [*changed.other_work, *notes]
     if any(group.verdict == "regression" for group in untouched):
         notes.append("Untouched hosts slowed over the same hours. That shift is not put down to this change.")
     elif any(group.control for group in groups):

@@ -78,5 +78,4 @@ def _agreeing(version: str, lines: Mapping[str, list[tuple[datetime, str]]], war
 
 
 def in_both(first: Sequence[Span], second: Sequence[Span]) -> list[Span]:
-    shared = (Span(max(one.start, other.start), min(one.end, other.end)) for one in first for other in second)
-    return [span for span in shared if span.start < span.end]
+    return [span for one in first for other in second if (span := one.within(other))]

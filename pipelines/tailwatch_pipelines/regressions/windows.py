@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from tailwatch_pipelines.history import EARLIEST, LATEST, Span
+from tailwatch_pipelines.history import EARLIEST, LATEST, MINUTE, Span, hull
 from tailwatch_pipelines.incidents.results import Cause, Incident
 from tailwatch_pipelines.records import INTEGER, TEXT, TIME
 from tailwatch_pipelines.regressions.changes import switch_times
@@ -17,7 +17,6 @@ from tailwatch_pipelines.regressions.samples import SLOT_SECONDS
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
 from tailwatch_pipelines.wording import moment
 
-MINUTE = timedelta(minutes=1)
 # A verdict takes in more data each time there are this many times more minutes of it, which bounds its cost.
 LOOK_GROWTH = 1.2
 # Looking without pause from one minute of data to sixty raises the chance of a false alarm about this many times.
@@ -40,6 +39,10 @@ class Window(NamedTuple):
     start: datetime
     end: datetime
 
+    @property
+    def span(self) -> Span:
+        return Span(self.start, self.end)
+
 
 WINDOWS = {"cohort": INTEGER, "job": TEXT, "role": TEXT, "side": TEXT, "start": TIME, "end": TIME}
 
@@ -50,36 +53,35 @@ class Selection:
     # Jobs, and a time of theirs that a fault spoilt.
     left_out: list[tuple[str, Span]] = field(default_factory=list)
     confounders: list[Confounder] = field(default_factory=list)
-    # Jobs in which a fault of one link or host began with the change.
-    faulty_jobs: list[str] = field(default_factory=list)
+    # Jobs in which a fault of one link or host began with the change, each with its cause.
+    faulty_jobs: list[tuple[str, Cause]] = field(default_factory=list)
     # Cohorts switch over at different times.
     rolling: bool = False
 
+    def changed(self, side: str) -> list[Window]:
+        return [window for window in self.windows if window.side == side and window.role == "changed"]
+
     def span(self, side: str) -> Span | None:
-        own = [window for window in self.windows if window.side == side and window.role == "changed"]
-        return Span(min(w.start for w in own), max(w.end for w in own)) if own else None
+        return hull(window.span for window in self.changed(side))
 
     def hull(self) -> Span | None:
-        return Span(min(w.start for w in self.windows), max(w.end for w in self.windows)) if self.windows else None
-
-    def cohorts(self, side: str) -> set[int]:
-        return {window.cohort for window in self.windows if window.side == side and window.role == "changed"}
+        return hull(window.span for window in self.windows)
 
 
-class Extent(NamedTuple):
+class Sides(NamedTuple):
     before: Span | None
     after: Span | None
     before_is_full: bool
     after_is_full: bool
 
 
-def extent_of(minutes: Sequence[datetime], first: datetime, last: datetime, window_minutes: int) -> Extent:
+def sides_of(minutes: Sequence[datetime], first: datetime, last: datetime, window_minutes: int) -> Sides:
     """From the sorted minutes in which changed cohorts have data, and the first and last switch-over."""
     earlier = [minute for minute in minutes if minute < first][-window_minutes:]
     later = [minute for minute in minutes if minute + MINUTE > first]
     enough = sum(minute < last for minute in later) + window_minutes
     taken = enough if len(later) >= enough else _look(len(later))
-    return Extent(
+    return Sides(
         Span(earlier[0], last) if earlier else None,
         Span(first, later[taken - 1] + MINUTE) if taken else None,
         len(earlier) == window_minutes,
@@ -124,14 +126,17 @@ def around_change(
         if announced and (tangled or (cut & exposures.keys() and not undoing)):
             selection.confounders.append(_other_change(other, not tangled, shared=bool(together - tangled)))
     for number, limit in sorted(limits.items()):
-        role: Literal["changed", "control"] = "changed" if number in exposures else "control"
-        job, (first, last) = fleet.cohorts[number].job, own[number]
+        job, role, (first, last) = fleet.cohorts[number].job, role_of(number, exposures), own[number]
         both = (
             Window(number, job, role, "before", limit.start, first),
             Window(number, job, role, "after", last + warmup, limit.end),
         )
         selection.windows += [window for window in both if window.start < window.end]
     return selection
+
+
+def role_of(cohort: int, exposures: Mapping[int, Exposure]) -> Literal["changed", "control"]:
+    return "changed" if cohort in exposures else "control"
 
 
 def _cut_short(
@@ -174,7 +179,7 @@ def without_faults(
     apart = timedelta(seconds=thresholds.apart_seconds)
     for incident in incidents:
         lasted = Span(incident.start, incident.end or LATEST).widened(INCIDENT_SLACK / 3, INCIDENT_SLACK / 3)
-        hit = [w for w in selection.windows if w.job in incident.jobs and w.start < lasted.end and w.end > lasted.start]
+        hit = [w for w in selection.windows if w.job in incident.jobs and lasted.overlaps(w.span)]
         if incident.cause in NO_FAULT or not hit:
             continue
         after_end = max((window.end for window in hit if window.side == "after"), default=EARLIEST)
@@ -189,7 +194,7 @@ def without_faults(
         if not tangled:
             selection.left_out += [(job, lasted) for job in jobs]
         elif incident.cause not in SYMPTOMS:
-            selection.faulty_jobs += jobs
+            selection.faulty_jobs += [(job, incident.cause) for job in jobs]
         selection.confounders.append(_fault(incident, separated=not tangled))
 
 
@@ -209,7 +214,7 @@ def note_ongoing(
 
 
 def _fault(incident: Incident, *, separated: bool) -> Confounder:
-    origin = " ".join(filter(None, [c.device for c in incident.culprits[:1]] + [c.port for c in incident.culprits[:1]]))
+    origin = " ".join(name for culprit in incident.culprits[:1] for name in (culprit.device, culprit.port) if name)
     what = f"A {incident.cause} incident{f' at {origin}' if origin else ''} ({incident.id})"
     fate = (
         "overlaps the comparison. Its time is left out."
@@ -219,10 +224,10 @@ def _fault(incident: Incident, *, separated: bool) -> Confounder:
     return Confounder(kind="incident", id=incident.id, separated=separated, summary=f"{what} {fate}")
 
 
-def warming_up(slots: pl.DataFrame, warmup_seconds: float) -> pl.DataFrame:
+def warming_up(slots: pl.DataFrame, warmup_seconds: float) -> pl.LazyFrame:
     """Of rows of (job, time), the first slots after each restart. A job that only ever runs briefly keeps them all."""
     time, warmup = pl.col("time"), timedelta(seconds=warmup_seconds)
-    stints = slots.select("job", "time").unique().sort("job", "time")
+    stints = slots.lazy().unique().sort("job", "time")
     stints = stints.with_columns(stint=(time.diff() > RESTART_GAP).fill_null(False).cum_sum().over("job"))
     began, ended = time.min().over("job", "stint"), time.max().over("job", "stint")
     settled = ended - began >= 2 * warmup + timedelta(seconds=SLOT_SECONDS)

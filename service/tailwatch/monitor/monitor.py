@@ -53,7 +53,7 @@ class Stage:
 ANALYSES = (
     Stage("derive", derive.update, share=0.2, urgent=True),
     Stage("incidents", incidents.update, share=0.2, urgent=True),
-    Stage("regressions", verdicts.update, share=0.1, after="incidents"),
+    Stage("regressions", verdicts.update, share=0.1, follows_the_clock=True, after="incidents"),
     Stage("audit", audit.update, share=0.03),
     Stage("alerts", alerts.update, share=0.1, follows_the_clock=True, urgent=True),
 )

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, Strin
 
 from tailwatch.api.dependencies import NOT_FOUND, Page, PagingDep, ServiceDep, SpanDep
 from tailwatch.monitor.verdicts.evidence import Evidence
+from tailwatch.monitor.verdicts.plans import REGRESSIONS
 from tailwatch.monitor.verdicts.requests import Choice, compare_stored
 from tailwatch.monitor.verdicts.stage import CHANGES
-from tailwatch.monitor.verdicts.watches import REGRESSIONS
 from tailwatch.service import Service
 from tailwatch.spans import span_between
 from tailwatch.store.batch import Batch

@@ -1,5 +1,6 @@
 """From a selection of cohorts and hours to a verdict, for changes and for comparisons on request alike."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -11,18 +12,18 @@ import polars as pl
 from tailwatch.monitor.verdicts import summaries
 from tailwatch.store.store import Store
 from tailwatch_pipelines.fabric.joined import JoinedHistory
-from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
+from tailwatch_pipelines.history import EARLIEST, MINUTE, Span, merge_spans
 from tailwatch_pipelines.incidents.results import Incident
-from tailwatch_pipelines.records import TEXT
+from tailwatch_pipelines.records import TEXT, TIME
 from tailwatch_pipelines.regressions import differences, samples
 from tailwatch_pipelines.regressions.combinations import in_force, judge_crossed_runs, with_conditions
 from tailwatch_pipelines.regressions.fleet import Fleet, cohorts_of
 from tailwatch_pipelines.regressions.judge import Finding, judge
 from tailwatch_pipelines.regressions.matching import Matched, match
-from tailwatch_pipelines.regressions.results import Difference, Verdict
+from tailwatch_pipelines.regressions.results import Difference, Group, Outcome, Verdict
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
-from tailwatch_pipelines.regressions.windows import MINUTE, WINDOWS, Selection, warming_up
-from tailwatch_pipelines.regressions.wording import conclude
+from tailwatch_pipelines.regressions.windows import WINDOWS, Selection, warming_up
+from tailwatch_pipelines.regressions.wording import PRECEDENCE, conclude
 from tailwatch_pipelines.signals.pauses import is_pause
 
 SIDES = ("before", "after")
@@ -39,26 +40,16 @@ Runs = tuple[pl.DataFrame, pl.DataFrame]
 
 def rate_spans(selection: Selection) -> list[Span]:
     """The end of the earlier side, and the start of the later one, without faults."""
-    ends = [w for w in selection.windows if w.role == "changed" and w.side == "before"]
-    starts = [w for w in selection.windows if w.role == "changed" and w.side == "after"]
+    ends, starts = map(selection.changed, SIDES)
     if not ends or not starts:
         return []
-    old, new = min(ends, key=lambda w: w.end), max(starts, key=lambda w: w.start)
-    faults = merge_spans(span for _, span in selection.left_out)
-    earlier, later = _outside(Span(old.start, old.end), faults)[-1], _outside(Span(new.start, new.end), faults)[0]
+    old, new = min(ends, key=lambda w: w.end).span, max(starts, key=lambda w: w.start).span
+    faults = [span for _, span in selection.left_out]
+    earlier, later = (old.without(faults) or [old])[-1], (new.without(faults) or [new])[0]
     return [
         Span(max(earlier.start, earlier.end - RATE_SPAN), earlier.end),
         Span(later.start, min(later.end, later.start + RATE_SPAN)),
     ]
-
-
-def _outside(span: Span, faults: Sequence[Span]) -> list[Span]:
-    """The stretches between sorted faults, or all of `span` if they leave none."""
-    edges = [span.start, *(time for fault in faults for time in (fault.start, fault.end)), span.end]
-    gaps = (
-        Span(max(start, span.start), min(end, span.end)) for start, end in zip(edges[::2], edges[1::2], strict=True)
-    )
-    return [gap for gap in gaps if gap.start < gap.end] or [span]
 
 
 @dataclass
@@ -71,10 +62,6 @@ class Evidence:
     def settings(self) -> pl.DataFrame:
         return self.history.read("settings")
 
-    @cached_property
-    def _placements(self) -> pl.DataFrame:
-        return self.history.read("placements")
-
     def fleet(self, span: Span, cabled_at: datetime) -> Fleet:
         cohorts = cohorts_of(summaries.cohorts_in(self.store, span), self.history.tenancies(span))
         return Fleet(cohorts, self.history.fabric(cabled_at), set(self.history.names()["device"]))
@@ -86,7 +73,8 @@ class Evidence:
         return self.store.summaries.read(summaries.RUNS, summaries.RUNS_SCHEMA, span)
 
     def run_hosts(self, runs: pl.DataFrame) -> pl.DataFrame:
-        return self._placements.join(runs, on="run", how="semi").select("run", "host").unique()
+        placed = self.history.read("placements", columns=["run", "host"], where={"run": runs["run"].unique().to_list()})
+        return placed.unique()
 
     def weigh(
         self,
@@ -98,20 +86,22 @@ class Evidence:
         any_job: bool = False,
         notes: Sequence[str] = (),
         changed: Mapping[str, str] | None = None,
+        wanted: Collection[Outcome] = PRECEDENCE,
     ) -> Verdict:
+        """Listing what else differs means reading counters, so only the `wanted` outcomes get that."""
         findings, found = [], []
         if selection.windows:
             rows = self._samples(selection)
             own = rows.filter(role="changed")
-            controls = self._matched(rows.filter(role="control"), any_job=False).pairs
-            matched = self._matched(own, any_job)
+            controls = _matched(rows.filter(role="control"), any_job=False).pairs if own.height < rows.height else []
+            matched = _matched(own, any_job)
             finding = judge(matched, self.thresholds, controls=controls, looks=looks, rolling=selection.rolling)
-            finding = _doubted(self._with_conditions(finding, selection, fleet), selection.faulty_jobs)
+            finding = self._doubted(self._with_conditions(finding, selection, fleet), selection, own)
             ongoing = [one.id for one in selection.confounders if one.ongoing]
             findings.append(
                 finding.withheld([f"Incident {id} began after the change, and is not over." for id in ongoing])
             )
-            found += self._differences(selection, fleet, own)
+            found += self._differences(selection, fleet, own) if findings[0].outcome in wanted else []
         if runs[0].height and runs[1].height:
             old, new = (self.settings.join(side, on="run", how="semi") for side in runs)
             findings.append(judge_crossed_runs(*runs, old, new, self.thresholds))
@@ -123,38 +113,37 @@ class Evidence:
             verdict.summary = " ".join([verdict.summary, *islice(tangled, 1)])
         return verdict.model_copy(update={"confounders": selection.confounders})
 
-    def _matched(self, rows: pl.DataFrame, any_job: bool) -> Matched:
-        before, after = (samples.observations(rows.filter(side=side)) for side in SIDES)
-        return match(before, after, samples.BIN_WIDTH / 2, any_job=any_job)
-
     def _samples(self, selection: Selection) -> pl.DataFrame:
         """Rows of SAMPLES with `side` and `role` in place of `cohort`."""
         windows = pl.DataFrame(selection.windows, schema=WINDOWS, orient="row")
-        spans = merge_spans((Span(window.start, window.end) for window in selection.windows), gap=MINUTE)
+        spans = merge_spans((window.span for window in selection.windows), gap=MINUTE)
         key = ["time", "side", "role", "job", "op", "bytes", "nranks", "algo", "bin"]
-        rows = pl.DataFrame(schema={**samples.SAMPLES, "side": TEXT, "role": TEXT}).select(*key, "count")
+        rows = pl.DataFrame(schema={**samples.SAMPLES, "side": TEXT, "role": TEXT}).drop("cohort")
         slot_seconds = samples.SLOT_SECONDS
-        for piece in (piece for span in spans for piece in summaries.read_pieces(self.store, span)):
-            rows = pl.concat([rows, self._piece(piece, windows, selection).select(rows.columns)])
+        for piece, busy in (piece for span in spans for piece in summaries.read_pieces(self.store, span)):
+            rows = pl.concat([rows, self._piece(piece, busy, windows, selection).select(rows.columns)])
             while True:
                 slot = pl.col("time").dt.truncate(timedelta(seconds=slot_seconds))
-                rows = rows.with_columns(slot).group_by(key).agg(pl.col("count").sum())
+                rows = (
+                    rows.lazy().with_columns(slot).group_by(key).agg(pl.col("count").sum(), *samples.MERGED).collect()
+                )
                 if rows.height <= MAX_ROWS or rows["time"].n_unique() < 64:
                     break
                 slot_seconds *= 2
         return rows.filter(~is_pause("op", self.thresholds.ignored_timings))
 
-    def _piece(self, span: Span, windows: pl.DataFrame, selection: Selection) -> pl.DataFrame:
+    def _piece(self, span: Span, busy_minutes: int, windows: pl.DataFrame, selection: Selection) -> pl.DataFrame:
         slots = self.store.summaries.read(summaries.SAMPLES, samples.SAMPLES, span)
         covered = slots["time"].dt.truncate("1m").unique()
         around = span.widened(LONGEST_REBOOT, MINUTE + timedelta(seconds=2 * self.thresholds.warmup_seconds))
-        cold = warming_up(summaries.job_slots(self.store, around), self.thresholds.warmup_seconds)
-        slots = slots.join(cold, on=["job", "time"], how="anti").join(windows.drop("job"), on="cohort")
-        parts = [_inside(slots, timedelta(seconds=samples.SLOT_SECONDS), selection)]
-        if len(summaries.busy_minutes(self.store, span, windows["cohort"].to_list())) > len(covered):
+        ran = self.store.summaries.read(summaries.SLOT_LEVELS, {"job": TEXT, "time": TIME}, around)
+        cold = warming_up(ran, self.thresholds.warmup_seconds)
+        warm = slots.lazy().join(cold, on=["job", "time"], how="anti").join(windows.lazy().drop("job"), on="cohort")
+        parts = [_inside(warm, timedelta(seconds=samples.SLOT_SECONDS), selection)]
+        if busy_minutes > len(covered):
             minutes = summaries.rolled_up(self.store, span, covered).join(_whole_jobs(windows), on="job")
-            parts.append(_inside(minutes, MINUTE, selection))
-        return pl.concat(parts, how="diagonal")
+            parts.append(_inside(minutes.lazy(), MINUTE, selection))
+        return pl.concat(parts, how="diagonal").collect()
 
     def _settings_at(self, time: datetime, devices: Collection[str]) -> pl.DataFrame:
         known = pl.col("run").is_null(), Span(EARLIEST, time).holds(), pl.col("device").is_in(list(devices))
@@ -164,23 +153,39 @@ class Evidence:
         after = selection.span("after")
         if finding.outcome != "regression" or not after:
             return finding
-        cohorts = (fleet.cohorts[number] for number in selection.cohorts("after"))
+        cohorts = (fleet.cohorts[window.cohort] for window in selection.changed("after"))
         placed = {(cohort.job, host) for cohort in cohorts for host in cohort.hosts}
         job_hosts = pl.DataFrame(list(placed), schema={"job": TEXT, "host": TEXT}, orient="row")
         return with_conditions(finding, job_hosts, self._settings_at(after.end, {host for _, host in placed}))
+
+    def _doubted(self, finding: Finding, selection: Selection, own: pl.DataFrame) -> Finding:
+        """A regression that shows only in jobs with a fault of their own is no accusation.
+
+        A straggler only makes the other ranks wait, so it does not explain a slower transfer.
+        """
+        slowed = [group for group in finding.groups if group.verdict == "regression" and group.role == "changed"]
+        for group in slowed:
+            causes = {cause for job, cause in selection.faulty_jobs if job in group.jobs}
+            if not {job for job, _ in selection.faulty_jobs}.issuperset(group.jobs) or (
+                causes == {"straggler"} and _transfer_slowed(own, group, self.thresholds.min_median_effect)
+            ):
+                return finding
+        if not slowed:
+            return finding
+        groups = [g.model_copy(update={"verdict": "inconclusive"}) if g in slowed else g for g in finding.groups]
+        note = "Jobs got slower, but a fault began in them at the same time. Clear it, then compare again."
+        return replace(finding, outcome="inconclusive", groups=groups, notes=[note, *finding.notes], conditions={})
 
     def _differences(self, selection: Selection, fleet: Fleet, own: pl.DataFrame) -> list[Difference]:
         spans = rate_spans(selection)
         if not spans:
             return []
-        switched = min(w.end for w in selection.windows if w.role == "changed" and w.side == "before")
-        last_before = Span(spans[0].start, switched)
+        ends = min(w.end for w in selection.changed("before")), max(w.end for w in selection.changed("after"))
         hosts, settings, rates = [], [], []
-        for side, sampled, whole in zip(SIDES, spans, (last_before, selection.span("after") or spans[1]), strict=True):
-            active = summaries.cohort_spans(self.store, selection.span(side) or whole).keys()
-            hosts.append({host for number in selection.cohorts(side) & active for host in fleet.cohorts[number].hosts})
+        for side, sampled, end in zip(SIDES, spans, ends, strict=True):
+            hosts.append({host for window in selection.changed(side) for host in fleet.cohorts[window.cohort].hosts})
             switches = fleet.leaves(hosts[-1])
-            settings.append(self._settings_at(whole.end, hosts[-1] | fleet.crossed(frozenset(hosts[-1]))))
+            settings.append(self._settings_at(end, hosts[-1] | fleet.crossed(frozenset(hosts[-1]))))
             devices = [*sorted(hosts[-1])[:RATE_DEVICES], *sorted(switches or fleet.switches)[:RATE_DEVICES]]
             columns = ["time", "device", "port", "queue", *differences.RATE_NAMES]
             ports = self.history.read("ports", sampled, columns=columns, where={"device": devices}) if devices else None
@@ -193,7 +198,19 @@ class Evidence:
         ]
 
 
-def _inside(rows: pl.DataFrame, length: timedelta, selection: Selection) -> pl.DataFrame:
+def _matched(rows: pl.DataFrame, any_job: bool) -> Matched:
+    before, after = (samples.observations(rows.filter(side=side)) for side in SIDES)
+    return match(before, after, samples.BIN_WIDTH / 2, any_job=any_job)
+
+
+def _transfer_slowed(rows: pl.DataFrame, group: Group, min_effect: float) -> bool:
+    """By the lower quartile: where the straggler's own record was lost, waiting passes for transfer."""
+    own = rows.filter(pl.col("job").is_in(group.jobs), pl.col("bytes").eq_missing(group.bytes), op=group.op)
+    before, after = (own.filter(side=side)["transfer_us"].quantile(0.25) for side in SIDES)
+    return bool(before and after and after / before >= max(min_effect, math.sqrt(group.p50_ratio or 1)))
+
+
+def _inside(rows: pl.LazyFrame, length: timedelta, selection: Selection) -> pl.LazyFrame:
     """The slots that lie wholly in their window, and that no fault spoilt."""
     start, end = pl.col("time"), pl.col("time") + length
     spoilt = [(pl.col("job") == job) & (start < span.end) & (end > span.start) for job, span in selection.left_out]
@@ -209,13 +226,3 @@ def _whole_jobs(windows: pl.DataFrame) -> pl.DataFrame:
         pl.col("start").max(), pl.col("end").min()
     )
     return shared.drop("stretch")
-
-
-def _doubted(finding: Finding, faulty_jobs: Collection[str]) -> Finding:
-    """A regression that shows only in jobs with a fault of their own is no accusation."""
-    slowed = [group for group in finding.groups if group.verdict == "regression" and group.role == "changed"]
-    if not slowed or not all(set(group.jobs) <= set(faulty_jobs) for group in slowed):
-        return finding
-    groups = [g.model_copy(update={"verdict": "inconclusive"}) if g in slowed else g for g in finding.groups]
-    note = "Jobs got slower, but a fault began in them at the same time. Clear it, then compare again."
-    return replace(finding, outcome="inconclusive", groups=groups, notes=[note, *finding.notes], conditions={})

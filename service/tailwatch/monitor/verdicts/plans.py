@@ -7,17 +7,16 @@ from functools import cached_property
 import polars as pl
 from pydantic import BaseModel
 
-from tailwatch.monitor.pieces import overlap
 from tailwatch.monitor.verdicts import summaries
 from tailwatch.monitor.verdicts.evidence import Evidence, Runs
-from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.history import INSTANT, Span
 from tailwatch_pipelines.regressions import windows
 from tailwatch_pipelines.regressions.changes import switch_times
 from tailwatch_pipelines.regressions.fleet import Exposure, Fleet
 from tailwatch_pipelines.regressions.results import Change
-from tailwatch_pipelines.regressions.windows import INCIDENT_SLACK, NO_FAULT, Extent, Selection
+from tailwatch_pipelines.regressions.windows import INCIDENT_SLACK, NO_FAULT, Selection, Sides
 
-WATCHES = "verdict_watches"
+REGRESSIONS, WATCHES = "regressions", "verdict_watches"
 # A shift lists the nearest few changes within this time.
 NEARBY, MAX_NEARBY = timedelta(hours=24), 5
 # Only the nearest this many other changes are allowed for, which bounds the work when hundreds are recorded at once.
@@ -35,7 +34,7 @@ class Watch(BaseModel):
     end: datetime | None = None
     change: Change
     announced: bool = True
-    # Stands for all that went into the stored verdict, other than the samples themselves.
+    # A hash of all that went into the stored verdict, other than the samples themselves.
     basis: str = ""
 
 
@@ -46,6 +45,13 @@ class Plan:
     evidence: Evidence
 
     @cached_property
+    def explained_by_a_fault(self) -> bool:
+        """A shift at a fault's start or end, in any job: a fault also speeds up the jobs that it does not slow."""
+        shift = Span(self.change.time, self.change.last_switch_over).widened(INCIDENT_SLACK, INCIDENT_SLACK + INSTANT)
+        faults = [] if self.announced else [one for one in self.evidence.incidents(shift) if one.cause not in NO_FAULT]
+        return any(time and shift.start <= time < shift.end for one in faults for time in (one.start, one.end))
+
+    @cached_property
     def fleet(self) -> Fleet:
         return self.evidence.fleet(
             Span(self._reach(self._undone or self.change).start, self._reach(self.change).end), self.change.time
@@ -53,29 +59,22 @@ class Plan:
 
     @cached_property
     def selection(self) -> Selection:
-        before, after = self._extent.before, self._extent.after
+        before, after, *_ = self._sides
         return self._cleared(self._around(before, after)) if before and after else Selection()
 
     @cached_property
     def original(self) -> Selection | None:
         """For a rollback: the same later side, against the time before the change that it undoes."""
-        after = self._extent.after
-        if not self._undone_extent or not after:
+        after = self._sides.after
+        if not self._undone_sides or not after:
             return None
-        if not (before := self._undone_extent.before):
+        if not (before := self._undone_sides.before):
             return Selection()
         selection = self._around(after, after)
         later = [window for window in selection.windows if window.side == "after"]
         selection.windows = later + [
-            windows.Window(
-                number,
-                cohort.job,
-                "changed" if number in self._exposures else "control",
-                "before",
-                before.start,
-                before.end,
-            )
-            for number, cohort in self.fleet.cohorts.items()
+            windows.Window(number, job, windows.role_of(number, self._exposures), "before", before.start, before.end)
+            for number, (job, _) in self.fleet.cohorts.items()
         ]
         return self._cleared(selection)
 
@@ -98,7 +97,7 @@ class Plan:
 
     @cached_property
     def notes(self) -> list[str]:
-        before, after, globs = self._extent.before, self._extent.after, switch_times(self.change)
+        before, after, globs = self._sides.before, self._sides.after, switch_times(self.change)
         if all(side.height for side in self.runs):
             return []
         if not before and not after:
@@ -117,12 +116,12 @@ class Plan:
     @cached_property
     def depends_on(self) -> Span:
         """A side that is not full would take in any data within reach."""
-        first, extent = self._undone_extent or self._extent, self._extent
+        first, sides = self._undone_sides or self._sides, self._sides
         return Span(
             first.before.start
             if first.before and first.before_is_full
             else self._reach(self._undone or self.change).start,
-            extent.after.end if extent.after and extent.after_is_full else self._reach(self.change).end,
+            sides.after.end if sides.after and sides.after_is_full else self._reach(self.change).end,
         )
 
     def _reach(self, change: Change) -> Span:
@@ -140,16 +139,16 @@ class Plan:
         return self.fleet.exposures(switch_times(self.change))
 
     @cached_property
-    def _extent(self) -> Extent:
-        return self._extent_of(self.change, self.change.last_switch_over)
+    def _sides(self) -> Sides:
+        return self._sides_of(self.change, self.change.last_switch_over)
 
     @cached_property
-    def _undone_extent(self) -> Extent | None:
-        return self._extent_of(self._undone, self._undone.time) if self._undone else None
+    def _undone_sides(self) -> Sides | None:
+        return self._sides_of(self._undone, self._undone.time) if self._undone else None
 
-    def _extent_of(self, change: Change, last: datetime) -> Extent:
+    def _sides_of(self, change: Change, last: datetime) -> Sides:
         minutes = summaries.busy_minutes(self.evidence.store, self._reach(change), self._exposures.keys())
-        return windows.extent_of(minutes, change.time, last, self.evidence.thresholds.window_minutes)
+        return windows.sides_of(minutes, change.time, last, self.evidence.thresholds.window_minutes)
 
     @cached_property
     def _others(self) -> list[Change]:
@@ -174,15 +173,8 @@ class Plan:
         if not (hull := selection.hull()):
             return selection
         ran = summaries.cohort_spans(self.evidence.store, hull)
-        selection.windows = [
-            w for w in selection.windows if w.cohort in ran and overlap(ran[w.cohort], [Span(w.start, w.end)])
-        ]
+        selection.windows = [w for w in selection.windows if w.span.within(ran.get(w.cohort))]
         incidents = self.evidence.incidents(hull)
-        edges = [time for one in incidents if one.cause not in NO_FAULT for time in (one.start, one.end) if time]
-        shift = Span(self.change.time, self.change.last_switch_over).widened(INCIDENT_SLACK, INCIDENT_SLACK)
-        # A fault also moves the jobs that it does not slow: one job's loss is another's gain.
-        if not self.announced and any(shift.start <= time <= shift.end for time in edges):
-            return Selection()
         windows.without_faults(selection, incidents, self.change if self.announced else None, self.evidence.thresholds)
         if self.announced:
             # A job that has stopped sends nothing, so its incident may begin after the last window.
@@ -193,5 +185,5 @@ class Plan:
     @property
     def _awaited_until(self) -> datetime:
         window = timedelta(minutes=self.evidence.thresholds.window_minutes)
-        after = self._extent.after
+        after = self._sides.after
         return min(self.depends_on.end, (after.end if after else self.change.last_switch_over) + window)

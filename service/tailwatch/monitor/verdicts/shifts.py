@@ -8,17 +8,14 @@ import polars as pl
 
 from tailwatch.monitor.tick import Tick
 from tailwatch.monitor.verdicts import summaries
-from tailwatch.monitor.verdicts.plans import WATCHES, Watch
-from tailwatch.monitor.verdicts.watches import REGRESSIONS
-from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
+from tailwatch.monitor.verdicts.plans import REGRESSIONS, WATCHES, Watch
+from tailwatch_pipelines.history import EARLIEST, HOUR, MINUTE, Span, floor_to, merge_spans
 from tailwatch_pipelines.regressions import shifts
 from tailwatch_pipelines.regressions.changepoints import MIN_ROWS
-from tailwatch_pipelines.regressions.windows import MINUTE
 from tailwatch_pipelines.signals.pauses import is_pause
 
-HOUR = summaries.HOUR
 # History is searched in fixed tiles with some context, so what is found does not depend on how the data was batched.
-SLOT_TILE = timedelta(minutes=30)
+SLOT_TILE = timedelta(hours=2)
 # Jobs that run now and then, or report rarely, are searched by the hour.
 HOURLY_TILE = timedelta(days=7)
 HOURLY_CONTEXT = timedelta(days=14)
@@ -29,9 +26,8 @@ def search(tick: Tick, changed: Sequence[Span]) -> None:
     thresholds = tick.settings.regressions
     context = timedelta(minutes=thresholds.lasting_minutes + 10)
     for tile, known in _tiles(changed, tick.watermark, MINUTE, SLOT_TILE, context):
-        steps = _steps(tick, summaries.SLOT_LEVELS, known)
-        _keep(tick, tile, steps, "shift")
-    hours = merge_spans(Span(_floor(span.start, HOUR), _floor(span.end - MINUTE, HOUR) + HOUR) for span in changed)
+        _keep(tick, tile, _steps(tick, summaries.SLOT_LEVELS, known), "shift")
+    hours = merge_spans(map(summaries.whole_hours, changed))
     for span in _finished(hours, tick.watermark, HOUR):
         summaries.refresh_hours(tick.store, span)
     # Each hour of these was in reach of the search by slots, unless a gap or its few samples hid it.
@@ -40,22 +36,17 @@ def search(tick: Tick, changed: Sequence[Span]) -> None:
         _keep(tick, tile, _steps(tick, summaries.HOURLY_LEVELS, known).filter(unseen), "slow-shift")
 
 
-def _floor(time: datetime, step: timedelta) -> datetime:
-    return time - (time - EARLIEST) % step
-
-
 def _finished(changed: Sequence[Span], watermark: datetime, step: timedelta) -> list[Span]:
-    end = _floor(watermark, step)
-    return [Span(span.start, min(span.end, end)) for span in changed if span.start < end]
+    return list(filter(None, map(Span(EARLIEST, floor_to(watermark, step)).within, changed)))
 
 
 def _tiles(
     changed: Sequence[Span], watermark: datetime, step: timedelta, tile: timedelta, context: timedelta
 ) -> list[tuple[Span, Span]]:
     """The tiles that can see a change, each with the span to search for it."""
-    end, starts = _floor(watermark, step), set()
+    end, starts = floor_to(watermark, step), set()
     for span in merge_spans(span.widened(context, context) for span in _finished(changed, watermark, step)):
-        first = _floor(span.start, tile)
+        first = floor_to(span.start, tile)
         starts |= {first + number * tile for number in range(-((first - min(span.end, end)) // tile))}
     return [
         (Span(start, start + tile), Span(start - context, min(start + tile + context, end))) for start in sorted(starts)

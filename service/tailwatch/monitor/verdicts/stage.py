@@ -1,35 +1,74 @@
 """Keeps the list of changes, and a verdict on each change and each lasting shift."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
-from tailwatch.monitor.pieces import overlap
+import polars as pl
+
 from tailwatch.monitor.tick import Tick
 from tailwatch.monitor.verdicts import shifts, summaries
-from tailwatch.monitor.verdicts.evidence import Evidence
-from tailwatch.monitor.verdicts.plans import NEARBY, WATCHES, Watch
-from tailwatch.monitor.verdicts.watches import REGRESSIONS, News, follow
-from tailwatch_pipelines.history import ALWAYS, LATEST, Span
+from tailwatch.monitor.verdicts.evidence import Evidence, rate_spans
+from tailwatch.monitor.verdicts.plans import NEARBY, REGRESSIONS, WATCHES, Plan, Watch
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, LATEST, MINUTE, Span, floor_to, merge_spans
 from tailwatch_pipelines.incidents.results import Incident
-from tailwatch_pipelines.regressions.changes import find_changes
-from tailwatch_pipelines.regressions.results import Change
-from tailwatch_pipelines.regressions.windows import INCIDENT_SLACK
+from tailwatch_pipelines.records import SAMPLE_RECORDS, RecordName
+from tailwatch_pipelines.regressions.changes import find_changes, stable_id
+from tailwatch_pipelines.regressions.results import Change, Outcome, Period, Regression, Rollback, Verdict
+from tailwatch_pipelines.regressions.windows import INCIDENT_SLACK, LOOKS
+from tailwatch_pipelines.regressions.wording import PRECEDENCE
 
 CHANGES = "changes"
 INCIDENTS_SEEN = "regressions/incidents_seen"
 # New data can move the start or the cause of an incident that began this much earlier.
 INCIDENTS_REACH = timedelta(hours=1)
+# For each of these records, the state under HELD names the unfinished minute in which its rows wait.
+HELD = "regressions/held/"
+STREAMED: tuple[RecordName, ...] = (*SAMPLE_RECORDS, "placements")
+# A shift that nobody announced is listed only with one of these.
+MOVED: tuple[Outcome, ...] = ("regression", "improvement")
 
 
 def update(tick: Tick) -> None:
+    tick, held = _finished_minutes(tick)
+    if tick.changed:
+        _judge(tick)
+    for key, minute in held.items():
+        if minute:
+            tick.store.state.put(key, minute)
+        else:
+            tick.store.state.delete(key)
+
+
+def _finished_minutes(tick: Tick) -> tuple[Tick, dict[str, bytes | None]]:
+    """Live data is judged once a minute, not at every tick. Also gives the state to store once that has succeeded.
+
+    The newest minute is held back until the data moves on, or until a minute of wall-clock time says that it will not.
+    """
+    is_live = abs(tick.now - tick.watermark) < MINUTE
+    end = floor_to(tick.watermark, MINUTE) if is_live else LATEST
+    changed, stored, held = dict(tick.changed), tick.store.state.under(HELD), {}
+    for record in STREAMED:
+        spans, old = changed.pop(record, []), stored.get(HELD + record)
+        if old:
+            minute = datetime.fromisoformat(old.decode())
+            spans = merge_spans([*spans, Span(minute, minute + MINUTE)])
+        if due := [part for span in spans if (part := span.within(Span(EARLIEST, end)))]:
+            changed[record] = due
+        if (new := end.isoformat().encode() if spans and spans[-1].end > end else None) != old:
+            held[HELD + record] = new
+    return replace(tick, changed=changed), held
+
+
+def _judge(tick: Tick) -> None:
     sampled = summaries.refresh(tick)
     if "changes" in tick.changed or "settings" in tick.changed:
         _list_changes(tick)
     shifts.search(tick, sampled)
     evidence = Evidence(tick.store, tick.history, tick.settings.regressions)
-    news = News(sampled, tick.changed.get("ports", []), tick.watermark if tick.store.watermark() else None)
     faults = _revised_incidents(tick)
-    for watch in _stirred(tick, [*sampled, *faults]):
-        follow(watch, evidence, news)
+    for watch in _affected(tick, [*sampled, *faults]):
+        _follow(tick, watch, evidence, sampled)
     if faults:
         tick.store.state.put(INCIDENTS_SEEN, tick.now.isoformat().encode())
 
@@ -57,8 +96,8 @@ def _list_changes(tick: Tick) -> None:
     results.put(WATCHES, [Watch(id=change.id, start=change.time, change=change) for change in fresh])
 
 
-def _stirred(tick: Tick, revised: list[Span]) -> list[Watch]:
-    """The watches that are still open, and the final ones whose data time got news."""
+def _affected(tick: Tick, revised: list[Span]) -> list[Watch]:
+    """The watches that are still open, and the final ones in whose data time something arrived or was revised."""
     spans = list(revised)
     for record, minutes in tick.changed.items():
         margin = NEARBY if record in ("changes", "settings") else INCIDENTS_REACH
@@ -69,5 +108,81 @@ def _stirred(tick: Tick, revised: list[Span]) -> list[Watch]:
     return [
         watch
         for watch in tick.store.results.overlapping(WATCHES, Watch, since)
-        if watch.end is None or overlap(Span(watch.start, watch.end), spans)
+        if watch.end is None or Span(watch.start, watch.end).overlaps(*spans)
     ]
+
+
+def _follow(tick: Tick, watch: Watch, evidence: Evidence, sampled: Sequence[Span]) -> None:
+    """The samples are only read if the verdict can have changed."""
+    plan, results = Plan(watch.change, watch.announced, evidence), tick.store.results
+    if plan.explained_by_a_fault:
+        results.delete(REGRESSIONS, [watch.id])
+        update = {"start": watch.change.time, "end": watch.change.last_switch_over + MINUTE, "basis": ""}
+        results.put(WATCHES, [watch.model_copy(update=update)])
+        return
+    final = tick.store.watermark() is not None and tick.watermark >= plan.depends_on.end
+    read = [span for selection in (plan.selection, plan.original) if selection and (span := selection.hull())]
+    basis = _basis(plan, read, final)
+    if (
+        basis != watch.basis
+        or any(span.overlaps(*sampled) for span in read)
+        or any(span.overlaps(*tick.changed.get("ports", [])) for span in rate_spans(plan.selection))
+    ):
+        result = _result(plan, final)
+        if watch.announced or result.verdict in MOVED:
+            results.put(REGRESSIONS, [result])
+        else:
+            results.delete(REGRESSIONS, [watch.id])
+    update = {"start": plan.depends_on.start, "end": plan.depends_on.end if final else None, "basis": basis}
+    results.put(WATCHES, [watch.model_copy(update=update)])
+
+
+def _basis(plan: Plan, read: Sequence[Span], final: bool) -> str:
+    # Rows are only ever added, so their count tells whether they changed.
+    settings = plan.evidence.settings.filter(pl.col("time") < (read[0].end if read else plan.change.time)).height
+    sources = plan.selection, plan.original, [side.height for side in plan.runs], settings
+    return stable_id("basis", plan.change, sources, plan.notes, plan.nearby, final, plan.evidence.thresholds)
+
+
+def _result(plan: Plan, final: bool) -> Regression:
+    change, selection, evidence = plan.change, plan.selection, plan.evidence
+    changed = {change.kind: change.to or "changed"} if plan.announced else None
+    wanted = PRECEDENCE if plan.announced else MOVED
+    verdict = evidence.weigh(
+        selection, plan.fleet, plan.runs, looks=LOOKS, notes=plan.notes, changed=changed, wanted=wanted
+    )
+    rollback = None
+    if plan.original and change.rollback_of:
+        no_runs = plan.runs[0].clear(), plan.runs[1].clear()
+        against = evidence.weigh(plan.original, plan.fleet, no_runs, looks=LOOKS, wanted=["regression"])
+        rollback = _rollback(change.rollback_of, against)
+        # A rollback that leaves jobs slower than they were at first has failed, however much it helped.
+        if rollback.restored is False:
+            verdict, selection = against, plan.original
+        verdict.summary = f"{verdict.summary} {rollback.summary}"
+    if not plan.announced:
+        verdict.summary = f"A lasting shift that no recorded change explains. {verdict.summary}"
+    return Regression(
+        **dict(verdict),
+        id=change.id,
+        time=change.time,
+        change=change if plan.announced else None,
+        final=final,
+        jobs=sorted({job for group in verdict.groups if group.role == "changed" for job in group.jobs}),
+        before=_period(selection.span("before")),
+        after=_period(selection.span("after")),
+        rollback=rollback,
+        nearby_changes=plan.nearby,
+    )
+
+
+def _period(span: Span | None) -> Period | None:
+    return Period(start=span.start, end=span.end) if span else None
+
+
+def _rollback(of: str, against_original: Verdict) -> Rollback:
+    restored, summary = {
+        "regression": (False, "This rollback has not restored the durations from before the change that it undoes."),
+        "inconclusive": (None, "The data does not show yet whether this rollback restored the original durations."),
+    }.get(against_original.verdict, (True, "This rollback restored the durations from before the change it undoes."))
+    return Rollback(of=of, restored=restored, verdict=against_original.verdict, summary=summary)

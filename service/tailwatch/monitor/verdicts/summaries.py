@@ -1,6 +1,6 @@
 """The summaries from which verdicts are drawn: written once as samples arrive, and read in bounded pieces."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 
 import polars as pl
@@ -9,11 +9,9 @@ from tailwatch.monitor import rollups
 from tailwatch.monitor.pieces import pieces
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
-from tailwatch_pipelines.fabric.placement import tenancies
-from tailwatch_pipelines.history import Span, merge_spans
+from tailwatch_pipelines.history import HOUR, MINUTE, Span, extent_of, floor_to, merge_spans
 from tailwatch_pipelines.records import FLAG, INTEGER, REAL, TEXT, TIME
 from tailwatch_pipelines.regressions import samples, shifts
-from tailwatch_pipelines.regressions.windows import MINUTE
 
 SAMPLES = "verdict_samples"
 COHORTS = "verdict_cohorts"
@@ -25,7 +23,6 @@ RUNS_SCHEMA: dict[str, pl.DataType] = {
     "time": TIME, "run": TEXT, "job": TEXT, "op": TEXT, "nranks": INTEGER, "bytes": INTEGER, "algo": TEXT,
     "duration_us": REAL,
 }  # fmt: skip
-HOUR = timedelta(hours=1)
 # A cohort's minute is at most some hundreds of rows of samples.
 COHORT_MINUTES_AT_ONCE = 4_000
 
@@ -40,38 +37,40 @@ def refresh(tick: Tick) -> list[Span]:
     return changed
 
 
+def whole_hours(minutes: Span) -> Span:
+    return Span(floor_to(minutes.start, HOUR), floor_to(minutes.end - MINUTE, HOUR) + HOUR)
+
+
 def refresh_hours(store: Store, hours: Span) -> None:
-    for piece in read_pieces(store, hours):
-        whole = Span(piece.start.replace(minute=0), (piece.end - MINUTE).replace(minute=0) + HOUR)
+    for piece, _ in read_pieces(store, hours):
+        whole = whole_hours(piece)
         levels = shifts.hourly_levels(store.summaries.read(SLOT_LEVELS, shifts.LEVELS, whole))
         store.summaries.replace(HOURLY_LEVELS, whole, levels.sort("time"), written_after=store.expired_through())
 
 
-def _renamed(tick: Tick) -> list[Span]:
-    if "placements" not in tick.changed:
-        return []
-    held = tenancies(pl.concat(tick.store.read("placements", span) for span in tick.changed["placements"]))
-    sql = "SELECT DISTINCT time FROM {summary} WHERE guessed AND time >= ? AND time < ?"
-    return [
-        Span(minute, minute + MINUTE)
-        for span in merge_spans(Span(start - MINUTE, end) for start, end in held.select("start", "end").unique().rows())
-        for minute in _query(tick.store, COHORTS, sql, [span.start, span.end], {"time": TIME})["time"]
-    ]
+def _renamed(tick: Tick) -> Iterator[Span]:
+    """The minutes in which a new placement covers a job whose name is a guess."""
+    for span in tick.changed.get("placements", []):
+        ends = tick.store.read("placements", span, columns=["end"])["end"]
+        if covered := extent_of(ends.fill_null(tick.watermark)):
+            around = Span(span.start - MINUTE, covered.end)
+            guessed = tick.store.summaries.read(COHORTS, {"time": TIME}, around, {"guessed": [True]})
+            yield from (Span(minute, minute + MINUTE) for minute in guessed["time"].unique())
 
 
 def _summarise(tick: Tick, span: Span) -> None:
     store = tick.store
     collectives = tick.history.read("collectives", span, columns=samples.COLLECTIVE_COLUMNS)
-    timings = samples.timings_as_ranks(tick.history.read("timings", span, columns=samples.TIMING_COLUMNS))
-    runs = collectives.filter(pl.col("run").is_not_null()).with_columns(samples.algorithm()).select(*RUNS_SCHEMA)
-    ranks = pl.concat([collectives.filter(pl.col("run").is_null()), timings])
-    slots, cohorts = samples.split_summary(tick.executor.by_key(samples.summarise, ranks, "job"))
+    ranks = samples.as_ranks(collectives, tick.history.read("timings", span, columns=samples.TIMING_COLUMNS))
+    summary, is_slot = tick.executor.by_key(samples.summarise, ranks, "job").sort("time"), pl.col("bin").is_not_null()
+    slots, cohorts = summary.filter(is_slot)[list(samples.SAMPLES)], summary.filter(~is_slot)[list(samples.COHORTS)]
     # Slots last as long as the samples. After that the rollups' minutes stand in for them.
     keep, expired = timedelta(days=store.options.raw_days), store.expired_through()
-    store.summaries.replace(SAMPLES, span, slots.sort("time"), keep)
+    store.summaries.replace(SAMPLES, span, slots, keep)
     store.summaries.replace(SLOT_LEVELS, span, shifts.slot_levels(slots), keep)
-    store.summaries.replace(COHORTS, span, cohorts.sort("time"), written_after=expired)
-    if runs.height:
+    store.summaries.replace(COHORTS, span, cohorts, written_after=expired)
+    if collectives["run"].count():
+        runs = collectives.drop_nulls("run").with_columns(samples.algorithm()).select(*RUNS_SCHEMA)
         store.summaries.replace(RUNS, span, runs, written_after=expired)
 
 
@@ -100,18 +99,13 @@ def cohort_spans(store: Store, span: Span) -> dict[int, Span]:
     return {cohort: Span(first, last + MINUTE) for cohort, first, last in rows.iter_rows()}
 
 
-def read_pieces(store: Store, span: Span) -> list[Span]:
-    """The whole minutes of `span` that hold data, in pieces that fit in memory."""
+def read_pieces(store: Store, span: Span) -> list[tuple[Span, int]]:
+    """`span` in pieces that fit in memory, each with the number of its minutes that hold data."""
     sql = "SELECT time, count(*) AS cohorts FROM {summary} WHERE time > ? AND time < ? GROUP BY time ORDER BY time"
     minutes = _query(store, COHORTS, sql, [span.start - MINUTE, span.end], {"time": TIME, "cohorts": INTEGER})
     grouped = minutes.group_by(piece=pl.col("cohorts").cum_sum() // COHORT_MINUTES_AT_ONCE, maintain_order=True)
-    bounds = grouped.agg(start=pl.col("time").min(), end=pl.col("time").max() + MINUTE)
-    return [Span(start, end) for _, start, end in bounds.iter_rows()]
-
-
-def job_slots(store: Store, span: Span) -> pl.DataFrame:
-    sql = "SELECT DISTINCT job, time FROM {summary} WHERE time >= ? AND time < ?"
-    return _query(store, SLOT_LEVELS, sql, [span.start, span.end], {"job": TEXT, "time": TIME})
+    bounds = grouped.agg(start=pl.col("time").min(), end=pl.col("time").max() + MINUTE, busy=pl.len())
+    return [(Span(start, end), busy) for _, start, end, busy in bounds.iter_rows()]
 
 
 def rolled_up(store: Store, span: Span, covered: pl.Series) -> pl.DataFrame:
