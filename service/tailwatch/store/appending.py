@@ -33,7 +33,7 @@ def append(store: "Store", batches: Sequence[Batch]) -> None:
     with store.database.write_lock:
         unseen = _unseen(store, batches)
         _refuse_excess_series(store, unseen, now)
-        incoming = _without_unchanged(store, unseen)
+        incoming = {name: rows.rechunk() for name, rows in _without_unchanged(store, unseen).items()}
         news = {
             name: new_rows(RECORDS[name], rows, _neighbours(store, name, rows, now)) for name, rows in incoming.items()
         }
@@ -71,6 +71,9 @@ def _unseen(store: "Store", batches: Sequence[Batch]) -> list[Batch]:
 
 
 def _refuse_excess_series(store: "Store", batches: Sequence[Batch], now: datetime) -> None:
+    arriving = sum(rows.height for batch in batches for rows in batch.records.values())
+    if len(store.sources) + arriving <= store.options.max_series:
+        return
     for batch in batches:
         for name in batch.records.keys() & SAMPLE_RECORDS:
             rows = batch.records[name]

@@ -51,7 +51,8 @@ class Session:
     def insert(self, table: str, frame: pl.DataFrame) -> None:
         """The frame's columns must be in the table's order."""
         if frame.height:
-            self.cursor.from_arrow(frame.to_arrow()).insert_into(table)
+            # As a stream of one chunk, DuckDB reads polars' own buffers, in half the time that a pyarrow table takes.
+            self.cursor.from_arrow(frame.rechunk().__arrow_c_stream__()).insert_into(table)
 
     def ensure_table(self, table: str, schema: Schema) -> list[str]:
         """Create the table, or add the columns that it lacks. Returns its columns in their order."""

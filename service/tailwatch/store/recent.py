@@ -21,7 +21,8 @@ def micros(time: datetime) -> int:
 
 
 def micros_of(times: pl.Series) -> NDArray[np.int64]:
-    return times.to_physical().to_numpy()
+    # Unlike `to_physical`, this does not start polars' query engine.
+    return times.to_numpy().view(np.int64)
 
 
 @dataclass(frozen=True)

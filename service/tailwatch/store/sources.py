@@ -1,5 +1,6 @@
 """Which ports and hosts have sent samples, up to what time, and how far that time can be believed."""
 
+import sys
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -8,7 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tailwatch.store.database import Database, Session
-from tailwatch.store.recent import EPOCH, INSTANT, micros
+from tailwatch.store.recent import EPOCH, INSTANT, micros, micros_of
 from tailwatch_pipelines.history import NAMES_SCHEMA
 from tailwatch_pipelines.records import SAMPLE_RECORDS, TEXT, TIME, RecordName
 
@@ -39,8 +40,8 @@ class Source:
 class _Series:
     """One record's series, in arrays: every commit consults them, and a frame operation costs a millisecond."""
 
-    def __init__(self, known: pl.DataFrame) -> None:
-        hashes = known.select(_KEY).hash_rows()
+    def __init__(self, record: RecordName, known: pl.DataFrame) -> None:
+        hashes = known[_key_columns(record)].hash_rows()
         known = known[hashes.arg_sort()]
         self.keys = known.select(_KEY)
         self.hashes = hashes.sort().to_numpy()
@@ -72,7 +73,7 @@ class Sources:
             for record in SAMPLE_RECORDS:
                 saved = session.frame("SELECT * EXCLUDE (record) FROM sources WHERE record = ?", record)
                 known = pl.concat([saved, _in_table(session, record, now)]).group_by(_KEY).max()
-                self._series[record] = _Series(known.with_columns(pl.col("last_arrival").fill_null(now)))
+                self._series[record] = _Series(record, known.with_columns(pl.col("last_arrival").fill_null(now)))
         self._devices: pl.DataFrame | None = None
         self._names: pl.DataFrame | None = None
         # Changes when series are added or forgotten.
@@ -93,9 +94,9 @@ class Sources:
         return places
 
     def heard(self, record: RecordName, rows: pl.DataFrame, now: datetime) -> NDArray[np.bool_]:
-        """Note admitted rows. Returns which are no later than their series' latest: only those can be repeats."""
-        series, times = self._series[record], rows["time"].to_physical().to_numpy()
-        places = series.find(_keys(record, rows).hash_rows().to_numpy())
+        """Note rows. Returns which are no later than their series' latest: only those can be repeats."""
+        places = self.admit(record, rows, sys.maxsize)
+        series, times = self._series[record], micros_of(rows["time"])
         doubtful: NDArray[np.bool_] = times <= series.latest[places]
         np.maximum.at(series.latest, places, times)
         np.maximum.at(series.believed, places, np.where(times <= micros(now + CLOCK_TOLERANCE), times, _NEVER))
@@ -152,7 +153,7 @@ class Sources:
         return [Source(*row) for row in rows.iter_rows()]
 
     def _replace(self, record: RecordName, known: pl.DataFrame) -> None:
-        self._series[record] = _Series(known)
+        self._series[record] = _Series(record, known)
         self._names = self._devices = None
         self.version += 1
 
@@ -170,13 +171,16 @@ class Sources:
         )
 
 
+def _key_columns(record: RecordName) -> list[str]:
+    return ["device", "port" if record == "ports" else "job"]
+
+
 def _keys(record: RecordName, rows: pl.DataFrame) -> pl.DataFrame:
-    nothing = _NO_TEXT.new_from_index(0, rows.height)
     if record == "ports":
-        return pl.DataFrame({"device": rows["device"], "port": rows["port"], "job": nothing})
-    hosts = rows["host"]
+        return rows[_key_columns(record)]
+    hosts, nothing = rows["host"], _NO_TEXT.new_from_index(0, rows.height)
     jobs = rows["job"].zip_with(hosts.is_null(), nothing) if hosts.has_nulls() else nothing
-    return pl.DataFrame({"device": hosts, "port": nothing, "job": jobs})
+    return hosts.to_frame("device").hstack([jobs.alias("job")])
 
 
 def _in_table(session: Session, record: RecordName, now: datetime) -> pl.DataFrame:

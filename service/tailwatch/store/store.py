@@ -19,7 +19,7 @@ from tailwatch.store.budget import check_rows, rows_allowed
 from tailwatch.store.database import Database, Session, in_utc, selection
 from tailwatch.store.journal import Journal
 from tailwatch.store.layout import migrate
-from tailwatch.store.recent import EPOCH, INSTANT, Recent, stacked
+from tailwatch.store.recent import EPOCH, INSTANT, Recent, micros_of, stacked
 from tailwatch.store.rejects import Rejects
 from tailwatch.store.results import Results
 from tailwatch.store.shelf import LocalShelf, Shelf
@@ -126,7 +126,7 @@ class Store:
                 held = self._descriptions[name].vstack(rows)
                 self._descriptions[name] = held.rechunk() if held.n_chunks() > 1 + held.height // 20_000 else held
                 continue
-            samples, times = self._samples[name], rows["time"].to_physical().to_numpy()
+            samples, times = self._samples[name], micros_of(rows["time"])
             first, last = EPOCH + int(times.min()) * INSTANT, EPOCH + int(times.max()) * INSTANT
             known = samples.extent or Span(first, last)
             extent = Span(min(known.start, first), max(known.end, last + INSTANT))
