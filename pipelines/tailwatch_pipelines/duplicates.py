@@ -23,14 +23,15 @@ def new_rows(record: Record, incoming: pl.DataFrame, stored: pl.DataFrame) -> pl
         incoming = _not_stored_under_a_guess(record, incoming, stored)
     rows = pl.concat([stored, incoming]) if stored.height else incoming
     unkeyed = (*record.metrics, *record.details, "job_guessed")
-    names = [name for name in record.schema if name not in record.metrics and _is_used(rows, name)]
+    names = [name for name in record.schema if name not in unkeyed and _is_used(rows, name)]
     # A guessed job depends on the way in (a folder's name, a topic), so it is no part of the row's identity.
-    has_guesses = "job_guessed" in names
+    has_guesses = "job_guessed" in record.schema and _is_used(rows, "job_guessed")
     stated_job = pl.when(pl.col("job_guessed").ne_missing(True)).then("job").alias("job")
     key = [stated_job if name == "job" and has_guesses else pl.col(name) for name in names]
     hashes = np.sort((rows.select(key) if has_guesses else rows[names]).hash_rows().to_numpy())
     if (hashes[1:] != hashes[:-1]).all():
         return incoming
+    rows = rows.with_columns(pl.col(name).fill_null(pl.col(name).max().over(pl.struct(key))) for name in record.details)
     is_new = pl.struct(key).is_first_distinct()
     if metrics := [name for name in record.metrics if _is_used(incoming, name)]:
         is_new |= pl.any_horizontal(

@@ -1,6 +1,8 @@
 """Runs the service: the API, the transports and the monitor in one process."""
 
+import ctypes
 import gc
+import platform
 import socket
 from collections.abc import Mapping
 
@@ -24,6 +26,8 @@ log = structlog.get_logger(__name__)
 
 # Long enough for a commit, and under the 30 s that init systems and Kubernetes allow.
 DRAIN_SECONDS = 20
+# For glibc's mallopt: M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, in MiB.
+_MALLOC_OPTIONS = {-1: 128, -2: 16, -3: 32}
 
 
 def serve(
@@ -32,6 +36,7 @@ def serve(
     """Blocks until SIGINT or SIGTERM, then answers the requests in flight, commits and closes the store."""
     check_exposure(settings)
     configure_logging(settings.log_level)
+    _reuse_freed_memory()
     with _listen(settings) as listener, Service(settings, clock) as service:
         if service.keeper:
             _attach(service.keeper, take_over)
@@ -62,6 +67,13 @@ def background_tasks(service: Service) -> dict[str, Task]:
         **transport_tasks(settings),
         **alert_tasks(settings),
     }
+
+
+def _reuse_freed_memory() -> None:
+    """By default glibc hands each request's arrays back to the kernel. Faulting them in again is a tenth of ingest."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, mib in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, mib * 2**20)
 
 
 def _attach(keeper: Keeper, take_over: bool) -> None:

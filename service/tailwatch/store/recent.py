@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import reduce
 
 import numpy as np
 import polars as pl
@@ -66,8 +67,8 @@ class Recent:
         return sum(len(chunk.times) for chunk in self._within(span))
 
     def read(self, span: Span, columns: Sequence[str] | None = None) -> pl.DataFrame:
-        frames = [chunk.rows for chunk in self._within(span)] or [self.empty]
-        return stacked(frame[list(columns)] if columns else frame.clone() for frame in frames)
+        rows = stacked([chunk.rows for chunk in self._within(span)] or [self.empty])
+        return rows[list(columns)] if columns else rows.clone()
 
     def plus(self, rows: pl.DataFrame) -> "Recent":
         """`rows` have the table's columns. Those before `start` are left out."""
@@ -108,5 +109,4 @@ class Recent:
 
 
 def stacked(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    first, *others = frames
-    return pl.concat([first, *others]) if others else first
+    return reduce(pl.DataFrame.vstack, frames)

@@ -198,7 +198,7 @@ class Store:
         on_disk, in_memory = samples.split(span)
         at_times = [] if times is None else [pl.col("time").is_in(times.implode())]
         rows = samples.recent.read(in_memory, list(dict.fromkeys([*columns, *(where or ())])))
-        frames = [(rows.filter(*matching(where), *at_times) if rows.height and (where or at_times) else rows)[columns]]
+        frames = [rows.filter(*matching(where), *at_times)[columns] if where or at_times else rows]
         if on_disk:
             sql, params = selection(record, columns, on_disk, where)
             with self.database.snapshot() as session:

@@ -51,11 +51,11 @@ def count_and_decode(body: bytes, context: Context, version: int = 1, fast: bool
     return count, decoded
 
 
-def _decompressed(body: bytes, context: Context) -> bytes:
+def _decompressed(body: bytes, context: Context) -> memoryview:
     try:
         if cramjam.snappy.decompress_raw_len(body) > context.limits.max_bytes:
             raise LimitError(f"{context.source}: larger than the limit of {context.limits.max_bytes:,} bytes, unpacked")
-        return bytes(cramjam.snappy.decompress_raw(body))
+        return memoryview(cramjam.snappy.decompress_raw(body))
     except cramjam.DecompressionError as error:
         raise InputError(f"{context.source}: not in snappy's block format: {error}") from None
 

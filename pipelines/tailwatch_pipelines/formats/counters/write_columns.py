@@ -51,12 +51,26 @@ def _repeated(wire: Wire, items: Sequence[bytes], tag: int, at: int) -> tuple[In
     return starts, ends
 
 
-def read_columns(data: bytes, version: int) -> tuple[Samples, Dialect]:
-    outline, wire = OUTLINES[version].FromString(data), Wire(data)
+def _series_by_name(wire: Wire) -> tuple[Integers, Integers] | None:
+    """The series' bounds where each begins with its name, as most do. Protobuf is slower to find them."""
+    at = (wire.raw == len(NAME_LABEL)).nonzero()[0]
+    at = at[(wire.words[at + 1] == _NAME_WORD) & (at >= 5)]
+    # Before a name lie the tags and lengths of its label and its series. A series' length takes one byte or two.
+    tags_at = at - 5 - (wire.raw.take(at - 5) >= 128)
+    starts, ends = wire.field(tags_at)
+    # They are the series if they follow each other from the first byte to the last.
+    if len(at) and tags_at[0] == 0 and ends[-1] == wire.size and (ends[:-1] == tags_at[1:]).all():
+        return (starts, ends) if (wire.raw.take(tags_at) == _FIELD_1).all() else None
+    return None
+
+
+def read_columns(data: memoryview, version: int) -> tuple[Samples, Dialect]:
+    wire = Wire(data)
     if version == 1:
-        starts, ends = _repeated(wire, outline.timeseries, _FIELD_1, 0)
+        starts, ends = _series_by_name(wire) or _repeated(wire, OUTLINES[1].FromString(data).timeseries, _FIELD_1, 0)
         names, labels, after_labels = _labels_1(wire, starts, ends)
     else:
+        outline = OUTLINES[2].FromString(data)
         symbols = _repeated(wire, outline.symbols, _SYMBOL, 0)
         starts, ends = _repeated(wire, outline.timeseries, _SERIES_2, int(symbols[1][-1]))
         names, labels, after_labels = _labels_2(wire, symbols, starts, ends)
