@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from tailwatch.monitor import rollups
-from tailwatch.series import balance, reuse, sampling
+from tailwatch.series import fabric, reuse, sampling
 from tailwatch.series.grid import Grid
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.results import Culprit, Event, Incident
@@ -219,7 +219,7 @@ def test_folded_hours_answer_in_hours(series):
 
 @pytest.mark.parametrize(("source", "detail"), [("raw", RAW), ("rollups", ROLLUPS), ("sampled", ROLLUPS)])
 def test_balance_across_rails_and_uplinks(series, monkeypatch, source, detail):
-    monkeypatch.setattr(balance, "MAX_ROWS", 20 if source == "sampled" else 10**6)
+    monkeypatch.setattr(fabric, "MAX_ROWS", 20 if source == "sampled" else 10**6)
     links = [link(f"node1 mlx5_{n}", f"leaf{n} swp1", rail=str(n)) for n in (0, 1)]
     links += [link(f"leaf{n} swp{9 + up}", f"spine{up} swp{n}") for n in (0, 1) for up in (0, 1)]
     sent = {

@@ -5,9 +5,8 @@ from typing import Literal
 import polars as pl
 
 from tailwatch.series import collectives, findings, verdicts
-from tailwatch.series.collectives import Selection
+from tailwatch.series.collectives import Selection, size_label
 from tailwatch.series.grid import Answer
-from tailwatch.series.labels import size_label
 from tailwatch.service import Service
 from tailwatch_dashboards.queries import ANY
 from tailwatch_pipelines.history import Span

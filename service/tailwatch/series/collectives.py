@@ -8,7 +8,6 @@ import polars as pl
 
 from tailwatch.monitor import rollups
 from tailwatch.series.grid import MAX_SERIES, MINUTE, Answer, Grid, with_gaps
-from tailwatch.series.labels import labelled
 from tailwatch.series.relations import Relation, where
 from tailwatch.service import Service
 from tailwatch_pipelines.histograms import bin_of, percentiles
@@ -20,6 +19,7 @@ from tailwatch_pipelines.signals.collectives import (
     bus_bandwidth_gbs,
     whole_collectives,
 )
+from tailwatch_pipelines.wording import size_text
 
 By = Literal["job", "op", "size", "shape", "all"]
 KEYS: Mapping[By, tuple[str, ...]] = {
@@ -52,7 +52,7 @@ def over_time(service: Service, grid: Grid, selection: Selection, by: By) -> Ans
     grid = relation.grid
     top, truncated = _largest(relation, keys, "rank_us", MAX_SERIES)
     sums = _sums(relation, top, f"{grid.bucket_sql} AS time, ")
-    rows = _figures(sums, ["time", "number"]).join(labelled(top, keys).select("number", "series"), on="number")
+    rows = _figures(sums, ["time", "number"]).join(_labelled(top, keys).select("number", "series"), on="number")
     # The last bucket may not be over yet.
     latest = min(grid.span.end, service.store.watermark() or grid.span.end)
     elapsed_us = (pl.lit(latest) - pl.col("time")).dt.total_microseconds().clip(upper_bound=grid.seconds * 1e6)
@@ -89,7 +89,7 @@ def timings(service: Service, grid: Grid, job: str | None) -> Answer:
         grid = relation.grid
     top, truncated = _largest(relation, keys, "count", MAX_SERIES)
     sql = f"SELECT {grid.bucket_sql} AS time, number, bin, sum(count)::BIGINT AS count FROM {_joined(top)} GROUP BY ALL"
-    rows = percentiles(relation.query(sql, top=top), ["time", "number"]).join(labelled(top, keys), on="number")
+    rows = percentiles(relation.query(sql, top=top), ["time", "number"]).join(_labelled(top, keys), on="number")
     return Answer(with_gaps(rows, grid), relation.source, grid.seconds, truncated)
 
 
@@ -101,6 +101,19 @@ def distinct(service: Service, span: Span, selection: Selection, column: str, mo
 
 def timed_jobs(service: Service, span: Span, most: int) -> pl.Series:
     return _largest(_timing_rollups(service, Grid(span, MINUTE), None), ("job",), "count", most)[0]["job"]
+
+
+def size_label(size_bytes: int | None) -> str:
+    return size_text(size_bytes, exact=True) or "no size"
+
+
+def _labelled(rows: pl.DataFrame, keys: tuple[str, ...]) -> pl.DataFrame:
+    """Add `series`, made of the keys."""
+    if not keys:
+        return rows.with_columns(series=pl.lit("all"))
+    sizes = {size: size_label(size) for size in rows["bytes"].unique()} if "bytes" in keys else {}
+    parts = [pl.col(key).replace_strict(sizes, return_dtype=pl.String) if key == "bytes" else key for key in keys]
+    return rows.with_columns(series=pl.concat_str(parts, separator=" ", ignore_nulls=True))
 
 
 def _timing_rollups(service: Service, grid: Grid, job: str | None) -> Relation:

@@ -1,7 +1,8 @@
-"""Incidents and events, as tables, annotations and counts."""
+"""Incidents, events and changes, as tables, annotations and counts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from html import escape
 from typing import Any, Literal
 
 import polars as pl
@@ -12,8 +13,10 @@ from tailwatch_pipelines.history import LATEST, Span
 from tailwatch_pipelines.incidents.losses import losses
 from tailwatch_pipelines.incidents.results import Culprit, Event, Incident
 from tailwatch_pipelines.records import TIME
+from tailwatch_pipelines.regressions.results import Change
 
 LostBy = Literal["cause", "job", "device"]
+MarkKind = Literal["incidents", "changes", "events"]
 
 MAX_ROWS = 500
 NO_DEVICE = "(none named)"
@@ -83,6 +86,42 @@ def lost(service: Service, span: Span, job: str | None, by: LostBy) -> Answer:
     ranked = sorted(hours.items(), key=lambda item: (-item[1], item[0]))
     rows = [{"name": name, "lost_gpu_hours": value} for name, value in ranked[:MAX_SERIES]]
     return table(rows, len(ranked) > MAX_SERIES)
+
+
+def annotations(service: Service, span: Span, kind: MarkKind) -> Answer:
+    """Marks on a time axis. Grafana renders their text as HTML, so it is escaped."""
+    marks = {"incidents": _incident_marks, "changes": _change_marks, "events": _event_marks}[kind]
+    return table(list(marks(service, span)))
+
+
+def _mark(time: datetime, end: datetime, title: str, text: str, *tags: str | None) -> dict[str, Any]:
+    joined = ",".join(tag.replace(",", " ") for tag in tags if tag)
+    return {"time": time, "end": max(time, end), "title": escape(title), "text": escape(text), "tags": joined}
+
+
+def _open_end(service: Service, span: Span) -> datetime:
+    return min(span.end, service.store.watermark() or span.end)
+
+
+def _incident_marks(service: Service, span: Span) -> Iterator[dict[str, Any]]:
+    latest = _open_end(service, span)
+    for row in incidents(service, span, None).rows.iter_rows(named=True):
+        title = f"{row['cause']}: {row['jobs']}"
+        yield _mark(
+            row["start"], row["end"] or latest, title, row["summary"], row["cause"], row["device"], row["state"]
+        )
+
+
+def _event_marks(service: Service, span: Span) -> Iterator[dict[str, Any]]:
+    latest = _open_end(service, span)
+    for row in events(service, span, None).rows.iter_rows(named=True):
+        yield _mark(row["start"], row["end"] or latest, row["kind"], row["summary"], row["kind"], row["device"])
+
+
+def _change_marks(service: Service, span: Span) -> Iterator[dict[str, Any]]:
+    for change in service.store.results.page("changes", Change, span, limit=MAX_ROWS + 1)[0]:
+        text = f"On {'everything' if change.scope == '*' else change.scope}. {change.note or ''}".strip()
+        yield _mark(change.time, change.last_switch_over, change.title, text, change.kind, change.source)
 
 
 def _origin(incident: Incident) -> Culprit:

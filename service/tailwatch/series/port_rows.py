@@ -1,22 +1,28 @@
-"""Ports as rows of increases over `seconds`, from the rollups or from raw samples, and the rates that they give."""
+"""Whole ports' rates as SQL, from the rollups or from raw samples."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import polars as pl
 
-from tailwatch.monitor import rollups
+from tailwatch.monitor.rollups import PORT_ROLLUPS
 from tailwatch.series.grid import HOUR, MAX_RAW_ROWS, MINUTE, Grid
 from tailwatch.series.relations import Filters, Relation, given, where
 from tailwatch.service import Service
-from tailwatch_pipelines.fabric.rates import counter_increases
-from tailwatch_pipelines.records import PORT_KEY, REAL
+from tailwatch_pipelines.fabric.model import Fabric
+from tailwatch_pipelines.records import PORT_COUNTERS, PORT_KEY, PORT_METRICS, REAL
+from tailwatch_pipelines.signals import ports
+from tailwatch_pipelines.signals.ports import CONCURRENT, ERROR_COUNTERS, LOW_IS_BAD, ROLLUP_SCHEMA
 from tailwatch_pipelines.signals.samples import SHORTEST_OUTAGE
 
-ERROR_COUNTERS = ("rx_errors", "crc_errors", "symbol_errors", "fec_uncorrected")
-# What each figure is the rate of. One bad frame shows in several error counters, so their largest stands for them.
-RATES: Mapping[str, str] = {
+# From a whole port's gauges and its counters' rates a second.
+FIGURES: Mapping[str, str] = {
     "tx_gbps": "tx_bytes * 8e-9",
     "rx_gbps": "rx_bytes * 8e-9",
+    "speed_gbps": "coalesce(speed_gbps, cabled_gbps)",
+    "utilisation": "tx_bytes * 8e-9 / nullif(coalesce(speed_gbps, cabled_gbps), 0)",
+    "queue_peak_bytes": "greatest(queue_bytes, queue_peak_bytes)",
     "paused_share": "pause_rx_us * 1e-6",
     "pausing_share": "pause_tx_us * 1e-6",
     "pause_frames_per_second": "pause_rx_frames",
@@ -26,69 +32,91 @@ RATES: Mapping[str, str] = {
     "errors_per_second": f"greatest({', '.join(ERROR_COUNTERS)})",
     "retransmits_per_second": "retransmits",
 }
-COUNTERS = (
-    "tx_bytes", "rx_bytes", "pause_rx_us", "pause_tx_us", "pause_rx_frames", "xmit_wait", "ecn_marked", "drops",
-    "retransmits", *ERROR_COUNTERS,
-)  # fmt: skip
-GAUGES = ("queue_bytes", "queue_peak_bytes", "speed_gbps")
-QUEUE_PEAK = "max(greatest(queue_bytes, queue_peak_bytes))"
-# Priorities are paused at the same time, so their shares do not add up.
-SHARES = ("paused_share", "pausing_share")
 # Scanning for one device's rows is far cheaper than loading them.
 SCANNED_PER_LOADED = 20
 
 
-def port_rows(service: Service, grid: Grid, filters: Filters) -> Relation:
+@dataclass(frozen=True)
+class PortRows:
     """Raw rows are bucketed on the relation's grid. Rollup rows keep their minute or hour."""
-    most = MAX_RAW_ROWS * (SCANNED_PER_LOADED if given(filters) else 1)
-    if grid.reads_raw(service.store, "ports", most):
-        columns, around = ["time", *PORT_KEY, *COUNTERS, *GAUGES], grid.whole.widened(SHORTEST_OUTAGE)
-        samples = service.history().read("ports", around, columns=columns, where=where(filters))
-        if samples.height <= 2 * MAX_RAW_ROWS:
-            return _from_samples(service, grid, samples)
+
+    relation: Relation
+    fabric: Fabric
+    # Without these, a query is spared a join each.
+    has_queues: bool
+    lacks_speeds: bool
+
+    def query(
+        self, sql: str, figures: Iterable[str], bucket: str | None, only: str = "", **frames: pl.DataFrame
+    ) -> pl.DataFrame:
+        """`sql` selects from `ports`: `device`, `port`, the figures and `time`, which is the value of `bucket`, or else
+        each row's own. `only` narrows the rows beforehand."""
+        names = list(figures)
+        metrics = _metrics_behind(names)
+        rates = ", ".join(f"{_rate(name, bucket is not None)} AS {name}" for name in metrics)
+        keys = f"{bucket or 'time'} AS time, device, port{', queue' * self.has_queues}"
+        rows = f"(SELECT {keys}, {rates} FROM samples {only} {'GROUP BY ALL' if bucket else ''})"
+        if self.has_queues:
+            reported = ", ".join(f"any_value({name}) AS {name}" for name in metrics)
+            queues = self.relation.query(f"SELECT device, port, queue, {reported} FROM samples GROUP BY ALL")
+            frames["counting"] = ports.counting_queues(queues, metrics)
+            rows = f"""(SELECT time, q.device, q.port, {", ".join(map(_over_queues, metrics))} FROM {rows} q
+                JOIN counting c ON (q.device, q.port, q.queue) IS NOT DISTINCT FROM (c.device, c.port, c.queue)
+                GROUP BY ALL)"""
+        if self.lacks_speeds and "speed_gbps" in metrics:
+            frames["cabled"] = self.fabric.ports["device", "port", "cabled_gbps"]
+            rows += " LEFT JOIN cabled USING (device, port)"
+        else:
+            rows = f"(SELECT *, NULL AS cabled_gbps FROM {rows})"
+        columns = ", ".join(f"({FIGURES[name]})::DOUBLE AS {name}" for name in names)
+        return self.relation.query(f", ports AS (SELECT time, device, port, {columns} FROM {rows}) {sql}", **frames)
+
+
+def port_rows(service: Service, grid: Grid, filters: Filters) -> PortRows:
+    raw = _from_samples(service, grid, filters)
     # A folded hour is stamped with its start, which may lie before the range.
-    hours = Relation.of_rollup(
-        service.store, rollups.PORT_ROLLUPS, rollups.PORT_ROLLUPS_SCHEMA, Grid(grid.span, HOUR), {}
-    )
-    folded = isinstance(hours.rows, str) and hours.query("SELECT 1 FROM samples WHERE minutes = 60 LIMIT 1").height
-    return Relation(service.store, hours.rows, grid.at_least(HOUR if folded else MINUTE), filters)
+    relation = raw or Relation.of_rollup(service.store, PORT_ROLLUPS, ROLLUP_SCHEMA, Grid(grid.span, HOUR), filters)
+    tests = ("minutes = 60", "queue IS NOT NULL", "speed_gbps IS NULL")
+    found = relation.query("SELECT " + ", ".join(f"EXISTS (FROM samples WHERE {test})" for test in tests))
+    folded, has_queues, lacks_speeds = found.row(0)
+    if raw is None:
+        relation = replace(relation, grid=grid.at_least(HOUR if folded else MINUTE))
+    return PortRows(relation, service.history().fabric(grid.span.end), has_queues, lacks_speeds)
 
 
-def has_queues(relation: Relation) -> bool:
-    return not relation.query("SELECT 1 FROM samples WHERE queue IS NOT NULL LIMIT 1").is_empty()
+def _metrics_behind(figures: Iterable[str]) -> list[str]:
+    words = {word for name in figures for word in re.findall(r"\w+", FIGURES[name])}
+    return [name for name in PORT_METRICS if name in words]
 
 
-def rate(name: str) -> str:
-    """SQL for one port's figure, over the rows of a group."""
-    return f"sum({RATES[name]}) / nullif(sum(if({RATES[name]} IS NOT NULL, seconds, 0)), 0) AS {name}"
+def _rate(metric: str, over_rows: bool) -> str:
+    if metric not in PORT_COUNTERS:
+        return f"max({metric})" if over_rows else metric
+    if over_rows:
+        return f"sum({metric}) / nullif(sum(if({metric} IS NULL, 0, seconds)), 0)"
+    return f"{metric} / nullif(seconds, 0)"
 
 
-def whole_ports(queues: pl.DataFrame, by: list[str]) -> pl.DataFrame:
-    """From figures by queue: what the port reports of itself, or else what its queues report together."""
-    if queues["queue"].null_count() == queues.height:
-        return queues.drop("queue")
-    figures = [name for name in queues.columns if name not in (*by, "queue")]
-
-    def merged(name: str) -> pl.Expr:
-        value = pl.col(name)
-        together = pl.when(value.count() > 0).then(value.sum()) if name in RATES and name not in SHARES else value.max()
-        return pl.coalesce(value.filter(pl.col("queue").is_null()).max(), together).alias(name)
-
-    return queues.group_by(by).agg(map(merged, figures))
+def _over_queues(metric: str) -> str:
+    """As `ports.over_queues`, of the queues that count."""
+    adds_up = metric in PORT_COUNTERS and metric not in CONCURRENT
+    together = "sum" if adds_up else "min" if metric in LOW_IS_BAD else "max"
+    return f"{together}(q.{metric}) FILTER (c.{metric}) AS {metric}"
 
 
-def _from_samples(service: Service, grid: Grid, samples: pl.DataFrame) -> Relation:
-    increases = counter_increases(samples, COUNTERS)
-    counters = [name for name in COUNTERS if name in increases.columns]
+def _from_samples(service: Service, grid: Grid, filters: Filters) -> Relation | None:
+    """None where the rollups serve better."""
+    if not grid.reads_raw(service.store, "ports", MAX_RAW_ROWS * (SCANNED_PER_LOADED if given(filters) else 1)):
+        return None
+    metrics, around = _metrics_behind(FIGURES), grid.whole.widened(SHORTEST_OUTAGE)
+    samples = service.history().read("ports", around, columns=["time", *PORT_KEY, *metrics], where=where(filters))
+    if samples.height > 2 * MAX_RAW_ROWS:
+        return None
+    signals, counters = ports.queue_signals(samples, metrics), [name for name in metrics if name in PORT_COUNTERS]
+    timed = [f"{name}_seconds" for name in counters]
     # Shorter buckets than the usual sampling interval would each hold only some of the ports.
-    interval = increases.select(pl.max_horizontal(0.0, *(pl.col(f"{name}_seconds").median() for name in counters)))
-    grid = grid.at_least(round(interval.max().item() or 0))
+    grid = grid.at_least(round(signals.select(pl.max_horizontal(0.0, pl.col(timed).median())).item()))
+    sums = signals.group_by(grid.bucket(), *PORT_KEY).agg(map(ports.over_time, (*metrics, *timed)))
     # Counters may be sampled apart, so each is scaled to the bucket by its own time.
-    seconds = pl.lit(float(grid.seconds), REAL)
-    scaled = [(pl.col(name).sum() / pl.col(f"{name}_seconds").sum() * seconds).fill_nan(None) for name in counters]
-    rates = increases.group_by(grid.bucket(), *PORT_KEY).agg(*scaled, seconds=seconds)
-    gauges = samples.group_by(grid.bucket(), *PORT_KEY).agg(pl.col(GAUGES[:2]).max(), pl.col("speed_gbps").min())
-    rows = rates.join(gauges, on=["time", *PORT_KEY], nulls_equal=True)
-    return Relation(
-        service.store, pl.concat([pl.DataFrame(schema=rollups.PORT_ROLLUPS_SCHEMA), rows], how="diagonal"), grid
-    )
+    scaled = (ports.rate(name) * grid.seconds for name in counters)
+    return Relation(service.store, sums.with_columns(*scaled, seconds=pl.lit(grid.seconds, REAL), minutes=0), grid)

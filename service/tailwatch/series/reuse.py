@@ -2,11 +2,10 @@
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
-from weakref import WeakKeyDictionary
+
+from cachetools import TLRUCache, cached
 
 from tailwatch.service import Service
 
@@ -19,31 +18,13 @@ SHARED_SECONDS = 10.0
 MAX_KEPT = 64
 
 
-@dataclass
-class _Slot:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    answer: Any = None
-    good_until: float = 0.0
-
-
-_slots: WeakKeyDictionary[Service, OrderedDict[Hashable, _Slot]] = WeakKeyDictionary()
-_slots_lock = threading.Lock()
-
-
 def shared(service: Service, query: Callable[..., T], *arguments: Hashable, seconds: float = SHARED_SECONDS) -> T:
-    """`query(service, *arguments)`."""
-    key = (query, arguments)
-    with _slots_lock:
-        slots = _slots.setdefault(service, OrderedDict())
-        slot = slots.setdefault(key, _Slot())
-        slots.move_to_end(key)
-        while len(slots) > MAX_KEPT:
-            slots.popitem(last=False)
-    with slot.lock:
-        started = time.monotonic()
-        if started < slot.good_until:
-            return cast(T, slot.answer)
-        answer = query(service, *arguments)
-        if time.monotonic() - started >= COSTLY_SECONDS:
-            slot.answer, slot.good_until = answer, time.monotonic() + seconds
-        return answer
+    """`query(service, *arguments)`. Callers that ask while it is being worked out wait for it."""
+    return cast(T, _answer_and_lifetime(seconds, query, service, *arguments)[0])
+
+
+@cached(TLRUCache(MAX_KEPT, lambda _, kept, now: now + kept[1]), condition=threading.Condition())
+def _answer_and_lifetime(seconds: float, query: Callable[..., Any], *arguments: Hashable) -> tuple[Any, float]:
+    started = time.monotonic()
+    answer = query(*arguments)
+    return answer, seconds if time.monotonic() - started >= COSTLY_SECONDS else 0

@@ -1,4 +1,4 @@
-"""Raw rows for any range, at a bounded cost. Ranks and GPUs have no rollups, so long ranges are sampled."""
+"""Which ranks the others wait for, and how idle GPUs are. Neither has rollups, so long ranges are sampled."""
 
 import time
 from collections.abc import Callable
@@ -6,18 +6,76 @@ from datetime import timedelta
 
 import polars as pl
 
-from tailwatch.series.grid import MAX_RAW_ROWS, Grid, Source, floor
+from tailwatch.series.collectives import SHORTEST_BUCKET_SECONDS, Selection
+from tailwatch.series.grid import MAX_RAW_ROWS, MAX_SERIES, Answer, Grid, Source, floor, with_gaps
+from tailwatch.series.relations import where
 from tailwatch.service import Service
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.records import RecordName
+from tailwatch_pipelines.records import TIME, RecordName
+from tailwatch_pipelines.signals.collectives import RANK_COLUMNS, rank_waits
 
 SAMPLED_BUCKETS = 48
 MAX_WINDOW_ROWS = 1_000_000
 # On a very large store, the buckets not reached by then stay empty.
 WORK_SECONDS = 2.0
 
+MAX_RANKS = 48
+MAX_BUCKETS = 120
+# Longer than most steps, so that a window holds whole collectives.
+RANK_WINDOW = timedelta(seconds=4)
+RANK = ("job", "host", "gpu", "rank")
 
-def reduced(
+ACTIVITY = ("util", "sm_active", "tensor_active")
+NO_JOB = "(no job)"
+# Exporters are usually scraped every 10 to 30 s.
+GPU_BUCKET_SECONDS, GPU_WINDOW = 10, timedelta(seconds=30)
+
+
+def lateness(service: Service, grid: Grid, selection: Selection) -> Answer:
+    """All ranks finish together, so the longest duration less a rank's own is how late it came."""
+    history = service.history()
+
+    def by_rank(span: Span, grid: Grid) -> pl.DataFrame:
+        columns = [*RANK_COLUMNS, "host", "gpu", "rank"]
+        rows = history.read("collectives", span, columns=columns, where=where(vars(selection)))
+        # A rank's number differs between communicators, so its GPU names it where that is known.
+        placed = pl.col("host").is_not_null() & pl.col("gpu").is_not_null()
+        joined = rank_waits(rows).drop_nulls("late_us").with_columns(rank=pl.when(~placed).then("rank"))
+        return joined.group_by(grid.bucket(), *RANK).agg(pl.col("late_us").mean())
+
+    grid = grid.at_least(max(grid.span.seconds / (MAX_BUCKETS - 2), SHORTEST_BUCKET_SECONDS))
+    cells, grid, source = _reduced(service, "collectives", grid, RANK_WINDOW, by_rank)
+    if cells.is_empty():
+        return Answer(cells, source, grid.seconds)
+    ranks = cells.group_by(RANK).agg(pl.col("late_us").mean()).sort("late_us", *RANK, descending=True)
+    numbers = (f"{word} " + pl.col(word.lower()).cast(pl.String) for word in ("GPU", "rank"))
+    name = pl.concat_str("job", "host", *numbers, separator=" ", ignore_nulls=True)
+    latest = ranks.head(MAX_RANKS).select(*RANK, series=name)
+    # A heat map needs every cell, to know their width.
+    times = pl.Series("time", grid.starts(), TIME)
+    times = times.filter(times.is_between(cells["time"].min(), cells["time"].max()))
+    every = latest.join(times.to_frame(), how="cross")
+    rows = every.join(cells, on=["time", *RANK], how="left", nulls_equal=True).sort("time", "series")
+    return Answer(rows, source, grid.seconds, ranks.height > MAX_RANKS)
+
+
+def activity(service: Service, grid: Grid, job: str | None) -> Answer:
+    """Means over each job's GPUs, for the jobs with the most samples."""
+    history = service.history()
+
+    def by_job(span: Span, grid: Grid) -> pl.DataFrame:
+        rows = history.read("gpus", span, columns=["time", "job", *ACTIVITY], where=where({"job": job}))
+        series = pl.col("job").fill_null(NO_JOB).alias("series")
+        return rows.group_by(grid.bucket(), series).agg(pl.col(ACTIVITY).mean(), samples=pl.len())
+
+    grid = grid.at_least(GPU_BUCKET_SECONDS)
+    cells, grid, source = _reduced(service, "gpus", grid, GPU_WINDOW, by_job)
+    jobs = cells.group_by("series").agg(pl.col("samples").sum()).sort("samples", "series", descending=[True, False])
+    rows = cells.join(jobs.head(MAX_SERIES), on="series", how="semi").with_columns(sm_idle=1 - pl.col("sm_active"))
+    return Answer(with_gaps(rows, grid), source, grid.seconds, jobs.height > MAX_SERIES)
+
+
+def _reduced(
     service: Service, record: RecordName, grid: Grid, shortest: timedelta, reduce: Callable[[Span, Grid], pl.DataFrame]
 ) -> tuple[pl.DataFrame, Grid, Source]:
     """`reduce` over the whole range if that is cheap, or else over a window in each bucket: `shortest`, or more."""

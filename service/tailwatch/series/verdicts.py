@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
+from tailwatch.series.collectives import size_label
 from tailwatch.series.findings import MAX_ROWS, table
 from tailwatch.series.grid import Answer
-from tailwatch.series.labels import size_label
 from tailwatch.service import Service
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.regressions.results import Group, Regression

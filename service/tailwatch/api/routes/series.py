@@ -7,19 +7,7 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BaseModel
 
 from tailwatch.api.dependencies import ServiceDep, SpanDep
-from tailwatch.series import (
-    annotations,
-    balance,
-    choices,
-    collectives,
-    fabric,
-    findings,
-    gpus,
-    overview,
-    ports,
-    ranks,
-    verdicts,
-)
+from tailwatch.series import choices, collectives, fabric, findings, overview, ports, sampling, verdicts
 from tailwatch.series import rows as models
 from tailwatch.series.collectives import Selection
 from tailwatch.series.grid import Answer, Grid, bounded
@@ -125,7 +113,7 @@ def collective_shapes(service: ServiceDep, span: RangeDep, selection: SelectionD
 @router.get("/ranks", response_model=Rows[models.RankPoint])
 def late_ranks(service: ServiceDep, grid: GridDep, selection: SelectionDep) -> Any:
     """How late the latest ranks enter their collectives."""
-    return _typed(models.RankPoint, shared(service, ranks.lateness, grid, selection))
+    return _typed(models.RankPoint, shared(service, sampling.lateness, grid, selection))
 
 
 @router.get("/timings", response_model=Rows[models.TimingPoint])
@@ -137,7 +125,7 @@ def timing_series(service: ServiceDep, grid: GridDep, job: Job) -> Any:
 @router.get("/gpus", response_model=Rows[models.GpuPoint])
 def gpu_series(service: ServiceDep, grid: GridDep, job: Job) -> Any:
     """The mean activity of each job's GPUs."""
-    return _typed(models.GpuPoint, shared(service, gpus.activity, grid, job))
+    return _typed(models.GpuPoint, shared(service, sampling.activity, grid, job))
 
 
 @router.get("/fabric", response_model=Rows[models.FabricPoint])
@@ -169,13 +157,13 @@ def port_series(
 @router.get("/rails", response_model=Rows[models.RailPoint])
 def rail_series(service: ServiceDep, grid: GridDep) -> Any:
     """What a mean NIC of each rail sends."""
-    return _typed(models.RailPoint, shared(service, balance.rails, grid))
+    return _typed(models.RailPoint, shared(service, fabric.rails, grid))
 
 
 @router.get("/uplinks", response_model=Rows[models.UplinkPoint])
 def uplink_series(service: ServiceDep, grid: GridDep, device: Device) -> Any:
     """The busiest uplink over the mean one, for the most uneven switches."""
-    return _typed(models.UplinkPoint, shared(service, balance.uplinks, grid, device))
+    return _typed(models.UplinkPoint, shared(service, fabric.uplinks, grid, device))
 
 
 @router.get("/verdicts", response_model=Rows[models.VerdictRow])
@@ -197,9 +185,9 @@ def verdict_groups(
 
 
 @router.get("/annotations/{kind}", response_model=Rows[models.Annotation])
-def annotation_rows(service: ServiceDep, span: RangeDep, kind: annotations.Kind) -> Any:
+def annotation_rows(service: ServiceDep, span: RangeDep, kind: findings.MarkKind) -> Any:
     """Marks for a time axis. What is still open ends at the latest data."""
-    return _typed(models.Annotation, annotations.annotations(service, span, kind))
+    return _typed(models.Annotation, findings.annotations(service, span, kind))
 
 
 @router.get("/choices/{variable}", response_model=Rows[models.Choice])
