@@ -24,7 +24,7 @@ def totals(service: Service, grid: Grid, device: str | None) -> Answer:
     sql = f"SELECT time, {figures}, avg(utilisation) AS mean_utilisation FROM ports GROUP BY time"
     moments, grid = ports.query(sql, (*TOTALS, *PEAKS), None), ports.relation.grid
     rows = moments.group_by(grid.bucket()).agg(pl.col(*TOTALS, "mean_utilisation").mean(), pl.col(PEAKS).max())
-    return Answer(with_gaps(rows, grid), ports.relation.source, grid.seconds)
+    return Answer(with_gaps(rows, grid), ports.source, grid.seconds)
 
 
 def rails(service: Service, grid: Grid) -> Answer:
@@ -52,7 +52,7 @@ def _over_ports(
 ) -> tuple[pl.DataFrame, Grid, Source]:
     """`figure` over the `tx_gbps` of each series' ports, in each bucket."""
     rows = port_rows(service, grid, {"device": device})
-    grid, source, only = rows.relation.grid, rows.relation.source, ""
+    grid, source, only = rows.relation.grid, rows.source, ""
     moments = rows.relation.query("SELECT time, count(*) AS rows FROM samples GROUP BY time ORDER BY time")
     if moments["rows"].sum() > MAX_ROWS:
         buckets = max(1, math.floor(MAX_ROWS * moments.height / moments["rows"].sum()))

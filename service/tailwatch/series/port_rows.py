@@ -1,13 +1,15 @@
-"""Whole ports' rates as SQL, from the rollups or from raw samples."""
+"""Whole ports' rates, from the rollups or from raw samples."""
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
+import numpy as np
 import polars as pl
 
 from tailwatch.monitor.rollups import PORT_ROLLUPS
-from tailwatch.series.grid import HOUR, MAX_RAW_ROWS, MINUTE, Grid
+from tailwatch.series.grid import HOUR, MAX_RAW_ROWS, MINUTE, Grid, Source, floor
 from tailwatch.series.relations import Filters, Relation, given, where
 from tailwatch.service import Service
 from tailwatch_pipelines.fabric.model import Fabric
@@ -32,6 +34,7 @@ FIGURES: Mapping[str, str] = {
     "errors_per_second": f"greatest({', '.join(ERROR_COUNTERS)})",
     "retransmits_per_second": "retransmits",
 }
+_EXPRESSIONS = {name: pl.sql_expr(sql).cast(REAL).alias(name) for name, sql in FIGURES.items()}
 # Scanning for one device's rows is far cheaper than loading them.
 SCANNED_PER_LOADED = 20
 
@@ -45,6 +48,15 @@ class PortRows:
     # Without these, a query is spared a join each.
     has_queues: bool
     lacks_speeds: bool
+
+    @property
+    def source(self) -> Source:
+        return self.relation.source
+
+    def means(self, figures: Iterable[str], ids: pl.Series | None = None) -> pl.DataFrame:
+        """A row for each port over the whole range, with an `id` by which to ask for only some."""
+        only = "" if ids is None else f"WHERE hash(device, port) IN ({', '.join(map(str, ids)) or 'NULL'})"
+        return self.query("SELECT * EXCLUDE time, hash(device, port) AS id FROM ports", figures, "NULL", only)
 
     def query(
         self, sql: str, figures: Iterable[str], bucket: str | None, only: str = "", **frames: pl.DataFrame
@@ -70,6 +82,55 @@ class PortRows:
             rows = f"(SELECT *, NULL AS cabled_gbps FROM {rows})"
         columns = ", ".join(f"({FIGURES[name]})::DOUBLE AS {name}" for name in names)
         return self.relation.query(f", ports AS (SELECT time, device, port, {columns} FROM {rows}) {sql}", **frames)
+
+
+class RecentRows:
+    """Rollups that are still in memory, where `means` takes half the time that it does in the database."""
+
+    source: Source = "rollups"
+
+    def __init__(self, rows: pl.DataFrame, fabric: Fabric) -> None:
+        self.rows, self.fabric = rows, fabric
+        names = rows[list(PORT_KEY)]
+        self._series = names.hash_rows().rechunk().to_arrow().dictionary_encode().indices.to_numpy().astype(np.intp)
+        places = np.zeros(self._series.max() + 1, np.intp)
+        places[self._series] = np.arange(rows.height)
+        self._names = names[places].with_columns(id=pl.struct(ports.PORT).hash())
+
+    def means(self, figures: Iterable[str], ids: pl.Series | None = None) -> pl.DataFrame:
+        rows, series, count, names = self.rows, self._series, self._names.height, list(figures)
+        chosen = np.ones(count, np.bool_) if ids is None else self._names["id"].is_in(ids.implode()).to_numpy()
+        metrics = _metrics_behind(names)
+        if ids is not None:
+            at = np.flatnonzero(chosen[series])
+            rows, series = rows[["seconds", *metrics]][at], series[at]
+        seconds, columns = rows["seconds"].to_numpy(), []
+        for name in metrics:
+            values, mean = rows[name].to_numpy().astype(np.float64, copy=False), np.full(count, np.nan)
+            if name in PORT_COUNTERS:
+                known = ~np.isnan(values)
+                total, time = (np.bincount(series, np.where(known, part, 0), count) for part in (values, seconds))
+                np.divide(total, time, out=mean, where=time > 0)
+            else:
+                np.fmax.at(mean, series, values)
+            columns.append(pl.Series(name, mean[chosen], nan_to_null=True))
+        whole = ports.whole_ports(self._names[np.flatnonzero(chosen)].hstack(columns), metrics, by=["id"]).lazy()
+        cabled = self.fabric.ports.lazy().select(*ports.PORT, "cabled_gbps")
+        figured = whole.join(cabled, on=ports.PORT, how="left").select(
+            *ports.PORT, "id", *(_EXPRESSIONS[name] for name in names)
+        )
+        return figured.collect()
+
+
+def recent_rows(service: Service, grid: Grid, filters: Filters) -> RecentRows | None:
+    summaries, span = service.store.summaries, grid.whole
+    if grid.seconds < MINUTE or not summaries.in_memory(PORT_ROLLUPS, span):
+        return None
+    rows = summaries.read(PORT_ROLLUPS, ROLLUP_SCHEMA, span, where(filters))
+    # An hour that has a minute's row is not folded. A folded first hour would be stamped before the range.
+    if rows["minutes"].max() != 1 or not (rows["time"] < floor(span.start, HOUR) + timedelta(hours=1)).any():
+        return None
+    return RecentRows(rows, service.history().fabric(grid.span.end))
 
 
 def port_rows(service: Service, grid: Grid, filters: Filters) -> PortRows:

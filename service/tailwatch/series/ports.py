@@ -6,7 +6,7 @@ from typing import Literal
 import polars as pl
 
 from tailwatch.series.grid import Answer, Grid, with_gaps
-from tailwatch.series.port_rows import FIGURES, port_rows
+from tailwatch.series.port_rows import FIGURES, port_rows, recent_rows
 from tailwatch.series.reuse import shared
 from tailwatch.service import Service
 from tailwatch_pipelines.history import Span
@@ -26,15 +26,19 @@ USUAL_LIMIT = 20
 
 def worst(service: Service, span: Span, device: str | None, port: str | None, by: WorstBy, limit: int) -> Answer:
     """Ports that report nothing of the kind are left out."""
-    ports, keys = port_rows(service, Grid.whole_range(span), {"device": device, "port": port}), ", ".join(RANKED_BY[by])
-    order = "ORDER BY " + ", ".join([*(f"{key} DESC NULLS LAST" for key in RANKED_BY[by]), "device", "port"])
+    grid, filters, keys = Grid.whole_range(span), {"device": device, "port": port}, RANKED_BY[by]
+    rows = recent_rows(service, grid, filters) or port_rows(service, grid, filters)
+    ranks = [*map(pl.sql_expr, keys), pl.col("device"), pl.col("port")]
+
+    def ranked(figures: pl.DataFrame, most: int) -> pl.DataFrame:
+        reported = figures.lazy().filter(pl.coalesce(ranks[:-2]).is_not_null())
+        return reported.sort(ranks, descending=[True] * len(keys) + [False] * 2, nulls_last=True).head(most).collect()
+
     # Every port is read for the figures that rank it, and only the worst for all of theirs.
-    sql = f"SELECT hash(device, port) FROM ports WHERE coalesce({keys}) IS NOT NULL {order} LIMIT {limit + 1}"
-    top = ports.query(sql, [name for name in FIGURES if name in keys], "NULL").to_series()
-    only = f"WHERE hash(device, port) IN ({', '.join(map(str, top.head(limit))) or 'NULL'})"
-    rows = ports.query(f"SELECT * EXCLUDE time FROM ports {order}", FIGURES, "NULL", only)
-    peers = [(peer := ports.fabric.peer(end)) and " ".join(peer) for end in rows["device", "port"].iter_rows()]
-    return Answer(rows.hstack([pl.Series("peer", peers, pl.String)]), ports.relation.source, None, len(top) > limit)
+    top = ranked(rows.means([name for name in FIGURES if name in " ".join(keys)]), limit + 1)
+    found = ranked(rows.means(FIGURES, top["id"].head(limit)), limit)
+    peers = [(peer := rows.fabric.peer(end)) and " ".join(peer) for end in found["device", "port"].iter_rows()]
+    return Answer(found.hstack([pl.Series("peer", peers, pl.String)]), rows.source, None, top.height > limit)
 
 
 def one_port(service: Service, grid: Grid, device: str | None, port: str | None, by: WorstBy) -> Answer:
@@ -50,4 +54,4 @@ def one_port(service: Service, grid: Grid, device: str | None, port: str | None,
     ports = port_rows(service, grid, {"device": device, "port": port})
     grid = ports.relation.grid
     rows = ports.query("SELECT *, device || ' ' || port AS series FROM ports", FIGURES, grid.bucket_sql)
-    return Answer(with_gaps(rows, grid), ports.relation.source, grid.seconds)
+    return Answer(with_gaps(rows, grid), ports.source, grid.seconds)

@@ -15,8 +15,8 @@ from tailwatch_pipelines.history import ALWAYS, EARLIEST, Span, Where, matching,
 from tailwatch_pipelines.records import TIME
 
 WRITTEN = "_written"
-# Of each summary: about 50 MB.
-CELLS_IN_MEMORY = 6_000_000
+# Of each summary: about 100 MB, or an hour of the rollups of 4,096 ports.
+CELLS_IN_MEMORY = 12_000_000
 
 
 class Summaries:
@@ -75,6 +75,9 @@ class Summaries:
                 rows = session.frame(f"{sql} LIMIT {rows_allowed() + 1}", *params).vstack(rows)
         check_rows(rows.height)
         return _conformed(rows, schema)
+
+    def in_memory(self, name: str, span: Span) -> bool:
+        return name in self._recent and span.start >= self._recent[name].start
 
     def query(self, name: str, sql: str, params: Sequence[object] = ()) -> pl.DataFrame | None:
         """Aggregate inside the database: `sql` calls the table `{summary}`. None until something is stored."""
