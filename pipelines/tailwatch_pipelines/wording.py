@@ -1,8 +1,9 @@
-"""Names, lists, sizes and times, as every message writes them."""
+"""Names, lists, sizes, times, ids and Markdown, as every message writes them."""
 
 import difflib
+import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
 SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
@@ -53,6 +54,11 @@ def size_text(size_bytes: int | None, *, exact: bool = False) -> str:
     return f"{size_bytes // 1024**power if exact else f'{size_bytes / 1024**power:.4g}'} {SIZE_UNITS[power]}"
 
 
+def shape_text(job: str | None, op: str, size: str, nranks: int | None) -> str:
+    """Such as "llm AllReduce 4 MiB on 8 ranks", without the parts that are unknown."""
+    return " ".join(filter(None, [job, op, size, f"on {nranks} ranks" if nranks else ""]))
+
+
 def gbps(bytes_a_second: float | None) -> str:
     return "an unknown rate" if bytes_a_second is None else f"{bytes_a_second * 8 / 1e9:,.1f} Gb/s"
 
@@ -69,3 +75,21 @@ def moment(time: datetime) -> str:
 
 def period_text(start: datetime | None, end: datetime | None) -> str:
     return f"{start:%Y-%m-%d %H:%M:%S} to {moment(end)}" if start and end else "no samples"
+
+
+def stable_id(prefix: str, *parts: object) -> str:
+    """Ids are stored, and alerts go by them, so this must never change."""
+    return f"{prefix}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
+
+
+def markdown_text(text: str) -> str:
+    """Names come from other systems, and must not become links, tags, mentions, cells or lines."""
+    one_line = "".join(filter(str.isprintable, " ".join(text.split())))
+    return re.sub(r"[\\`*\[\]<>|#~&@$]|!(?=\[)|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", one_line)
+
+
+def markdown_table(columns: Sequence[str], rows: Iterable[Iterable[str]], numbers: Collection[str] = ()) -> str:
+    """Empty where there are no rows."""
+    cells = [map(markdown_text, row) for row in rows]
+    rule = ["---:" if name in numbers else "---" for name in columns]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (columns, rule, *cells)) if cells else ""

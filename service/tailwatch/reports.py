@@ -6,14 +6,13 @@ import polars as pl
 
 from tailwatch.monitor.audit import FINDINGS, stored_states
 from tailwatch.service import Service
-from tailwatch_pipelines.history import ALWAYS, LATEST, Span
+from tailwatch_pipelines.history import ALWAYS, INSTANT, LATEST, Span
 from tailwatch_pipelines.records import TEXT, TIME, RecordName
 from tailwatch_pipelines.reports.audit.port_states import port_states
 from tailwatch_pipelines.reports.audit.report import audit
 from tailwatch_pipelines.reports.coverage.report import EXAMINED, coverage
 from tailwatch_pipelines.reports.inventory import Cluster
 from tailwatch_pipelines.reports.results import AuditReport, Coverage, Finding
-from tailwatch_pipelines.reports.windows import INSTANT, clipped
 
 # A recent stretch is shortened to about this many rows of a record, so that a large cluster's report is as quick.
 MOST_RECENT_ROWS = 1_000_000
@@ -71,7 +70,7 @@ def _recent(service: Service, record: RecordName, seconds: float, live: bool = T
     """The last `seconds` of a record's own samples, leaving out those from clocks that run ahead."""
     store, extent = service.store, service.store.extent(record)
     watermark = store.watermark() if live else None
-    if (believed := clipped(Span(end=watermark + INSTANT) if watermark else ALWAYS, extent) or extent) is None:
+    if (believed := (Span(end=watermark + INSTANT) if watermark else ALWAYS).within(extent) or extent) is None:
         return None
     start = believed.end - timedelta(seconds=min(seconds, believed.seconds))
     share = min(1.0, MOST_RECENT_ROWS / max(1, store.count(record, Span(start, believed.end))))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tailwatch_pipelines.fabric.identity import IdentityOptions
 from tailwatch_pipelines.history import ALWAYS, LATEST
-from tailwatch_pipelines.reports.audit.link_settings import priorities
+from tailwatch_pipelines.reports.audit.links import priorities
 from tailwatch_pipelines.reports.audit.port_states import port_states
 from tailwatch_pipelines.reports.audit.report import audit
 from tailwatch_pipelines.reports.thresholds import ReportThresholds

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from tailwatch.web import picture
-from tailwatch.web.fabric import MOST_IN_A_TIER, fabric_picture
+from tailwatch.web.picture import MOST_IN_A_TIER, fabric_picture
 from tailwatch_pipelines.fabric.cabling import cabling_at
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.incidents.results import Culprit, Hop, Incident

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -79,7 +79,7 @@ def resolve(mentions: pl.DataFrame, guids: pl.DataFrame, netdevs: pl.DataFrame, 
 
 
 def known_as(
-    device: str, port: str | None, known: Sequence[tuple[str, str]], options: IdentityOptions
+    device: str, port: str | None, known: Iterable[tuple[str, str]], options: IdentityOptions
 ) -> tuple[str, str | None]:
     """A name that someone typed, as it is spelled among the `known` devices and ports."""
     mentions = pl.DataFrame(

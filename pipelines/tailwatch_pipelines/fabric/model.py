@@ -53,16 +53,16 @@ class Fabric:
         self.compute_hosts = find_compute_hosts(self.ends, self.hosts, gpu_hosts)
         self.switches = self.ends.keys() - self.hosts
         self._nearest_gpus = nearest_gpus or {}
-        self._by_port = {end[:2]: end for ends in self.ends.values() for end in ends}
+        self.by_port = {end[:2]: end for ends in self.ends.values() for end in ends}
 
     def is_host(self, device: str) -> bool:
         return device in (self.hosts if device in self.ends else self._known_hosts)
 
     def end(self, port: Port) -> End | None:
-        return self._by_port.get(port)
+        return self.by_port.get(port)
 
     def peer(self, port: Port) -> Port | None:
-        end = self._by_port.get(port)
+        end = self.by_port.get(port)
         return end[2:4] if end else None
 
     def ports_of(self, device: str) -> list[Port]:
@@ -93,7 +93,7 @@ class Fabric:
 
     def links(self) -> Iterator[End]:
         """Each cable once, from its lower end."""
-        return (end for end in self._by_port.values() if self._place(end.device) < self._place(end.peer_device))
+        return (end for end in self.by_port.values() if self._place(end.device) < self._place(end.peer_device))
 
     def serves_gpus(self, end: End) -> bool:
         """Whether training traffic may cross the link. An adapter without a name may be a compute host's."""
@@ -106,7 +106,7 @@ class Fabric:
         serving = {end for host in self.hosts for end in self.nic_links(host) if self.serves_gpus(end)}
         rows = [
             (*end[:4], end.rail if is_nic else None, end.speed_gbps, is_nic, self.is_uplink(port), end in serving)
-            for port, end in self._by_port.items()
+            for port, end in self.by_port.items()
             for is_nic in [end.device in self.hosts]
         ]
         return pl.DataFrame(rows, PORTS_SCHEMA, orient="row")
@@ -124,7 +124,7 @@ class Fabric:
     # GPUs and their NICs: by what the cabling and the hosts say, and never by matching numbers.
 
     def gpu_of(self, nic: Port) -> int | None:
-        end = self._by_port.get(nic)
+        end = self.by_port.get(nic)
         return end.gpu if end else None
 
     def gpus_of(self, nic: End) -> Sequence[int]:

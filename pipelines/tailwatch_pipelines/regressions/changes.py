@@ -1,6 +1,5 @@
 """Changes: recorded ones, those seen in settings, and which of them are one rollout or undo another."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import polars as pl
 
 from tailwatch_pipelines.regressions.results import Change
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+from tailwatch_pipelines.wording import stable_id
 
 # How many earlier changes of its kind a change is tried against, as their rollback.
 ROLLBACK_DEPTH = 50
@@ -24,10 +24,6 @@ class Changes:
     listed: list[Change]
     # What gets a verdict: the steps of a rolling change are one. In order of time.
     rollouts: list[Change]
-
-
-def stable_id(prefix: str, *parts: object) -> str:
-    return f"{prefix}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
 
 
 def recorded_change(

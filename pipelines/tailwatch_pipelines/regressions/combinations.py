@@ -1,18 +1,29 @@
-"""A slowdown that needs two things together, such as a new image with an old NCCL."""
+"""Slowdowns that need two things together, such as a new image with an old NCCL.
 
-from collections.abc import Mapping
+Benchmark runs that differ on purpose, by a setting or as their files' names tell, are compared apart and not pooled.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
 import polars as pl
 
 from tailwatch_pipelines.records import CUT_SHORT, OUTCOME
-from tailwatch_pipelines.regressions.configurations import judge_configurations
 from tailwatch_pipelines.regressions.judge import Finding
+from tailwatch_pipelines.regressions.results import Group
 from tailwatch_pipelines.regressions.runs import judge_runs
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+from tailwatch_pipelines.regressions.wording import PRECEDENCE
 
 # A setting with more values than this among the runs is a name or a number, not a choice between versions.
 MAX_STRATA = 4
+
+# These tell repeats apart, not configurations: "run2", "rep_3", and bare numbers such as dates and job ids.
+_REPEAT = re.compile(
+    r"(?<![a-z])(?:repeat|rep|run|try|trial|iter|attempt|job|slurm)[-_ ]?\d+|(?<![\w.])[\d.]+(?![\w.])"
+)
 
 
 def in_force(settings: pl.DataFrame) -> pl.DataFrame:
@@ -55,55 +66,70 @@ def with_conditions(finding: Finding, job_hosts: pl.DataFrame, settings: pl.Data
 
 
 def judge_crossed_runs(
-    before: pl.DataFrame,
-    after: pl.DataFrame,
-    old_settings: pl.DataFrame,
-    new_settings: pl.DataFrame,
+    runs: Sequence[pl.DataFrame],
+    settings: Sequence[pl.DataFrame],
     thresholds: RegressionThresholds,
     files: Mapping[str, str] | None = None,
 ) -> Finding:
-    """`judge_runs`, split by a setting or by the names of the runs' `files`. A later run that died cannot pass."""
+    """`judge_runs` on both sides, split by a setting or by the runs' `files`. A later run that died cannot pass."""
     finding = (
-        _split_by_setting(before, after, old_settings, new_settings, thresholds)
-        or judge_configurations(before, after, files or {}, thresholds)
-        or judge_runs(before, after, thresholds)
+        _by_setting(runs, settings, thresholds)
+        or _by_file_name(runs, files or {}, thresholds)
+        or judge_runs(runs[0], runs[1], thresholds)
     )
-    died = new_settings.filter(key=OUTCOME, value=CUT_SHORT)["run"].unique().sort()
+    died = settings[1].filter(key=OUTCOME, value=CUT_SHORT)["run"].unique().sort()
     return finding.withheld([f"{(files or {}).get(run, 'A later run')} stops before its largest size." for run in died])
 
 
-def _split_by_setting(
-    before: pl.DataFrame,
-    after: pl.DataFrame,
-    old_settings: pl.DataFrame,
-    new_settings: pl.DataFrame,
-    thresholds: RegressionThresholds,
+def _strata(
+    runs: Sequence[pl.DataFrame], labels: Sequence[Mapping[str, str]], thresholds: RegressionThresholds
+) -> dict[str, Finding]:
+    """A finding for each label of the runs. Empty unless every run has one, and both sides have the same ones."""
+    complete = all(set(side["run"]) == own.keys() for side, own in zip(runs, labels, strict=True))
+    if not complete or set(labels[0].values()) != set(labels[1].values()):
+        return {}
+    old, new = (side.with_columns(label=pl.col("run").replace(own)) for side, own in zip(runs, labels, strict=True))
+    names = sorted(set(labels[1].values()))
+    return {name: judge_runs(old.filter(label=name), new.filter(label=name), thresholds) for name in names}
+
+
+def _groups(strata: Mapping[str, Finding], prefix: str = "") -> list[Group]:
+    return [g.model_copy(update={"stratum": prefix + name}) for name, found in strata.items() for g in found.groups]
+
+
+def _by_setting(
+    runs: Sequence[pl.DataFrame], settings: Sequence[pl.DataFrame], thresholds: RegressionThresholds
 ) -> Finding | None:
     """By a setting whose values all occur on both sides, if only one of them got slower."""
-    old, new = (
-        _sole_values(settings, "run").join(runs, on="run", how="semi")
-        for settings, runs in ((old_settings, before), (new_settings, after))
-    )
-    for key in new["key"].unique().sort():
-        earlier, later = old.filter(key=key), new.filter(key=key)
-        values = later["value"].unique().sort().to_list()
-        complete = earlier.height == before["run"].n_unique() and later.height == after["run"].n_unique()
-        if not complete or not 1 < len(values) <= MAX_STRATA or set(earlier["value"]) != set(values):
-            continue
-        strata = {
-            value: judge_runs(
-                before.join(earlier.filter(value=value), on="run", how="semi"),
-                after.join(later.filter(value=value), on="run", how="semi"),
-                thresholds,
-            )
-            for value in values
-        }
+    values = [
+        _sole_values(own, "run").join(side, on="run", how="semi") for own, side in zip(settings, runs, strict=True)
+    ]
+    for key in values[1]["key"].unique().sort():
+        labels = [dict(side.filter(key=key).select("run", "value").iter_rows()) for side in values]
+        strata = _strata(runs, labels, thresholds) if 1 < len(set(labels[1].values())) <= MAX_STRATA else {}
         slowed = [value for value, finding in strata.items() if finding.outcome == "regression"]
         if len(slowed) == 1 and all(finding.groups for finding in strata.values()):
-            groups = [
-                group.model_copy(update={"stratum": f"{key}={value}"})
-                for value, finding in strata.items()
-                for group in finding.groups
-            ]
-            return replace(strata[slowed[0]], groups=groups, conditions={key: slowed[0]})
+            return replace(strata[slowed[0]], groups=_groups(strata, f"{key}="), conditions={key: slowed[0]})
     return None
+
+
+def _by_file_name(
+    runs: Sequence[pl.DataFrame], files: Mapping[str, str], thresholds: RegressionThresholds
+) -> Finding | None:
+    """None unless both sides ran the same configurations, and several of them the same operation and group size."""
+    labels = [_labels(set(side["run"]), files) for side in runs]
+    later = runs[1].select("op", "nranks", pl.col("run").replace(labels[1]))
+    if later.n_unique() == later.n_unique(["op", "nranks"]) or not (strata := _strata(runs, labels, thresholds)):
+        return None
+    outcome = min((finding.outcome for finding in strata.values()), key=PRECEDENCE.index)
+    deciding = [finding for finding in strata.values() if finding.outcome == outcome]
+    notes = [*(note for finding in deciding for note in finding.notes), "Runs are paired by the names of their files."]
+    return Finding(outcome, _groups(strata), notes, all(finding.replicated for finding in deciding))
+
+
+def _labels(runs: Collection[str], files: Mapping[str, str]) -> dict[str, str]:
+    """What sets each run's file name apart from the others of its side."""
+    names = {run: re.sub(r"[-_]", " ", PurePath(files.get(run, "")).stem.lower()) for run in runs}
+    words = {run: _REPEAT.sub(" ", name).split() for run, name in names.items()}
+    common = {word for word in next(iter(words.values()), ()) if all(word in own for own in words.values())}
+    return {run: " ".join(word for word in own if word not in common) for run, own in words.items()}

@@ -40,9 +40,9 @@ def compare(
     if all(side["collectives"].is_empty() and side["timings"].is_empty() for side in sides):
         raise InputError("neither side holds collectives or timings, so there are no durations to compare")
     findings: list[Finding] = []
-    old_runs, new_runs = (side["collectives"].filter(pl.col("run").is_not_null()) for side in sides)
-    if old_runs.height or new_runs.height:
-        finding = judge_crossed_runs(old_runs, new_runs, old["settings"], new["settings"], thresholds, files)
+    runs = [side["collectives"].drop_nulls("run") for side in sides]
+    if any(side.height for side in runs):
+        finding = judge_crossed_runs(runs, [old["settings"], new["settings"]], thresholds, files)
         findings.append(finding.withheld(failures))
     earlier, later = (_observations(side, thresholds) for side in sides)
     if earlier.height or later.height:

@@ -1,12 +1,11 @@
 """A verdict as rows of text, for a terminal or for Markdown."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tailwatch_pipelines.regressions.results import PERCENTILES, Group, Percentile, Regression, Verdict
 from tailwatch_pipelines.regressions.wording import band_text
-from tailwatch_pipelines.wording import duration_text, moment, size_text
+from tailwatch_pipelines.wording import duration_text, markdown_table, markdown_text, moment, size_text
 
 NUMBER_COLUMNS = ("size", "ranks", "before", "after", "busbw GB/s", "samples", "can see")
 
@@ -84,17 +83,8 @@ def _detectable(ratio: float | None) -> str:
 
 
 def markdown(verdict: Verdict) -> str:
-    parts = [f"## {_escaped(title(verdict))}", _escaped(verdict.summary)]
+    parts = [f"## {markdown_text(title(verdict))}", markdown_text(verdict.summary)]
     for table in (groups_table(verdict.groups), differences_table(verdict)):
-        if table.rows:
-            rule = ["---:" if name in NUMBER_COLUMNS else "---" for name in table.columns]
-            lines = [table.columns, rule, *([_escaped(cell) for cell in row] for row in table.rows)]
-            parts.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
-    parts.append("\n".join(f"- {_escaped(remark)}" for remark in remarks(verdict)))
+        parts.append(markdown_table(table.columns, table.rows, NUMBER_COLUMNS))
+    parts.append("\n".join(f"- {markdown_text(remark)}" for remark in remarks(verdict)))
     return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def _escaped(text: str) -> str:
-    """Names come from other systems, and must not become links, tags, mentions, cells or lines."""
-    one_line = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text)
-    return re.sub(r"[\\`*\[\]<>|#~&@$]|!(?=\[)|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)", r"\\\g<0>", one_line)

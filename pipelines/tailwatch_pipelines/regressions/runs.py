@@ -20,10 +20,10 @@ from tailwatch_pipelines.regressions.judge import FASTER, SLOWER, Finding
 from tailwatch_pipelines.regressions.results import Group, Outcome
 from tailwatch_pipelines.regressions.sides import Floats
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+from tailwatch_pipelines.wording import shape_text
 
 Flags = NDArray[np.bool_]
 
-RUN_COLUMNS = ("run", "op", "nranks", "bytes", "duration_us")
 # A band counts once its sizes together lie this far (as a log ratio) beyond the noise: two sizes at 1.4 times,
 # three at 1.3, ten at 1.2. One size adds at most SIZE_EVIDENCE, so that a spike cannot carry its neighbour.
 BAND_EVIDENCE = 0.4
@@ -76,7 +76,7 @@ class _Size:
 
 
 def judge_runs(before: pl.DataFrame, after: pl.DataFrame, thresholds: RegressionThresholds) -> Finding:
-    """Compare rows of RUN_COLUMNS by operation, group size and size. Job names play no part."""
+    """Compare collectives that have a `run` by operation, group size and size. Job names play no part."""
     curves = dict(_curves(before, after))
     if not curves:
         return Finding("inconclusive", [], ["No operation, size and group size was run on both sides."], False)
@@ -103,7 +103,7 @@ def judge_runs(before: pl.DataFrame, after: pl.DataFrame, thresholds: Regression
 
 def _only_before(before: pl.DataFrame, curves: Mapping[tuple[str, int | None], list[_Size]]) -> list[str]:
     lacking = [
-        f"{op}{f' on {nranks} ranks' if nranks else ''}{f' ({count - compared} of {count} sizes)' if compared else ''}"
+        shape_text(None, op, "", nranks) + (f" ({count - compared} of {count} sizes)" if compared else "")
         for (op, nranks), sizes in sorted(_by_size(before).items(), key=str)
         if (compared := len(curves.get((op, nranks), ()))) < (count := len(sizes))
     ]
@@ -132,17 +132,13 @@ def _by_size(rows: pl.DataFrame) -> dict[tuple[str, int | None], dict[int | None
         .group_by("op", "nranks", "bytes", "run")
         .agg(log=log.min(), gap=pl.when(pl.len() > 1).then(log.max() - log.min()))
         .group_by("op", "nranks", "bytes")
-        .agg(pl.col("log").sort(), _widest_gap())
+        .agg(pl.col("log").sort(), pl.when(pl.col("gap").null_count() == 0).then(pl.col("gap").max()))
         .sort("bytes")
     )
     curves: dict[tuple[str, int | None], dict[int | None, tuple[Floats, float | None]]] = {}
     for op, nranks, size, logs, gap in sizes.iter_rows():
         curves.setdefault((op, nranks), {})[size] = np.array(logs), gap
     return curves
-
-
-def _widest_gap() -> pl.Expr:
-    return pl.when(pl.col("gap").null_count() == 0).then(pl.col("gap").max()).alias("gap")
 
 
 def _bands(logs: Sequence[float], noise: float, fewest: int, evidence: float = BAND_EVIDENCE) -> Flags:

@@ -11,10 +11,10 @@ import polars as pl
 from tailwatch_pipelines.histograms import percentiles
 from tailwatch_pipelines.records import INTEGER, REAL, TEXT, TIME
 from tailwatch_pipelines.regressions.changepoints import Step, find_steps
-from tailwatch_pipelines.regressions.changes import stable_id
 from tailwatch_pipelines.regressions.matching import size_bucket
 from tailwatch_pipelines.regressions.results import Change
 from tailwatch_pipelines.regressions.thresholds import RegressionThresholds
+from tailwatch_pipelines.wording import stable_id
 
 GROUP = ("job", "op", "size", "nranks")
 # A group's median and tail from `time` to `last`, in which it has data in `slots` slots.

@@ -9,7 +9,7 @@ from tailwatch_pipelines.records import INTEGER, REAL, TEXT
 from tailwatch_pipelines.regressions.judge import Finding
 from tailwatch_pipelines.regressions.results import Band, Difference, Group, Outcome, Percentile, Verdict
 from tailwatch_pipelines.signals.collectives import bus_bandwidth_gbs
-from tailwatch_pipelines.wording import counted, size_text
+from tailwatch_pipelines.wording import counted, shape_text, size_text
 
 # Where benchmarks and production disagree, the first of these wins.
 PRECEDENCE: tuple[Outcome, ...] = ("regression", "inconclusive", "improvement", "no_change")
@@ -50,9 +50,8 @@ def conclude(
 def band_text(band: Band) -> str:
     """Such as "AllReduce 256 KiB to 4 MiB on 8 ranks: p50 x1.54 to x3.19"."""
     sizes = " to ".join(dict.fromkeys([size_text(band.min_bytes), size_text(band.max_bytes)]))
-    where = " ".join(filter(None, [band.job, band.op, sizes, f"on {band.nranks} ranks" if band.nranks else ""]))
     ratios = " to ".join(dict.fromkeys([f"x{band.min_ratio:.2f}", f"x{band.max_ratio:.2f}"]))
-    return f"{where}: {band.percentile} {ratios}"
+    return f"{shape_text(band.job, band.op, sizes, band.nranks)}: {band.percentile} {ratios}"
 
 
 def _with_bandwidth(groups: list[Group]) -> list[Group]:

@@ -10,11 +10,10 @@ from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.fabric.identity import IdentityOptions, known_as
 from tailwatch_pipelines.fabric.joined import JoinedHistory
-from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.history import INSTANT, Span
 from tailwatch_pipelines.reports.capacity import leaf_capacity
-from tailwatch_pipelines.reports.occupancy import SEAT, seats
 from tailwatch_pipelines.reports.results import Attachment, Drain, DrainedJob, Inventory
-from tailwatch_pipelines.reports.windows import INSTANT
+from tailwatch_pipelines.reports.windows import SEAT, seats
 from tailwatch_pipelines.wording import closest, listed, natural
 
 # A job that sent a sample this recently is still there: two refreshes of a GPU exporter.
@@ -82,8 +81,7 @@ class Cluster:
         return Drain(at=self._time, device=device, jobs=jobs, hosts=cabled, leaves=capacities, note=note)
 
     def _ends(self, device: str, port: str | None) -> Sequence[End]:
-        cabled = [end[:2] for ends in self._fabric.ends.values() for end in ends]
-        name, port_name = known_as(device, port, cabled, self._options)
+        name, port_name = known_as(device, port, self._fabric.by_port, self._options)
         if name not in self._fabric.ends:
             raise InputError(f"no cabling is known for {device}{closest(device, self._fabric.ends)}")
         ends = [end for end in self._fabric.ends[name] if port is None or end.port == port_name]

@@ -1,32 +1,30 @@
-"""Reading a long period in bounded memory."""
+"""Reading a long period in bounded memory: its rows, its ports' increases, and which jobs were on which GPUs."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import polars as pl
 
-from tailwatch_pipelines.history import History, Span, Where
-from tailwatch_pipelines.records import PORT_KEY, SAMPLE_RECORDS, RecordName
+from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.history import History, Span, Where, hull
+from tailwatch_pipelines.records import PORT_KEY, RECORDS, SAMPLE_RECORDS, RecordName
 from tailwatch_pipelines.signals.ports import counted_once, queue_signals
 
-INSTANT = timedelta(microseconds=1)
 CELLS_A_STEP = 10_000_000
 FIRST_STEP = timedelta(minutes=1)
 # A longer step crosses a gap or sparse data. It is probed first, in case dense data begins inside it.
 LONGEST_STEP = timedelta(minutes=15)
 
-
-def clipped(span: Span, extent: Span | None) -> Span | None:
-    if extent is None or span.start >= extent.end or extent.start >= span.end:
-        return None
-    return Span(max(span.start, extent.start), min(span.end, extent.end))
+SEAT = ["job", "host", "gpu"]
+_SEATED: tuple[RecordName, ...] = ("collectives", "gpus")
 
 
 def read_in_steps(
     history: History, record: RecordName, span: Span, columns: Sequence[str], where: Where | None = None
 ) -> Iterator[pl.DataFrame]:
-    """The rows of `span`, oldest first, in frames of about CELLS_A_STEP. No frame is empty."""
-    if (whole := clipped(span, history.extent(record))) is None:
+    """The rows of `span`, oldest first, in frames of about CELLS_A_STEP. The first is always empty."""
+    yield RECORDS[record].empty().select(columns)
+    if (whole := span.within(history.extent(record))) is None:
         return
     start, step, most_rows = whole.start, FIRST_STEP, CELLS_A_STEP // len(columns)
     while start < whole.end:
@@ -44,8 +42,7 @@ def read_in_steps(
 
 def data_extent(history: History, span: Span) -> Span | None:
     """The part of `span` in which there are samples."""
-    parts = [part for record in SAMPLE_RECORDS if (part := clipped(span, history.extent(record)))]
-    return Span(min(part.start for part in parts), max(part.end for part in parts)) if parts else None
+    return hull(span.within(history.extent(record)) for record in SAMPLE_RECORDS)
 
 
 def increases_in_steps(
@@ -62,3 +59,12 @@ def increases_in_steps(
         carried = samples.with_columns(
             pl.when(last).then(name) for name, last in zip(counters, latest, strict=True)
         ).filter(pl.any_horizontal(pl.col(counters).is_not_null()))
+
+
+def seats(history: JoinedHistory, span: Span) -> pl.DataFrame:
+    """Each (job, host, gpu) that placements or samples show in `span`. `gpu` is null only if none of them says."""
+    found = [history.tenancies(span).select(SEAT)]
+    for record in _SEATED:
+        found += [rows.unique() for rows in read_in_steps(history, record, span, SEAT)]
+    known = pl.concat(found).drop_nulls(["job", "host"]).unique()
+    return known.filter(pl.col("gpu").is_not_null() | pl.col("gpu").is_null().all().over("job", "host"))

@@ -20,8 +20,15 @@ if TYPE_CHECKING:
 
     from tailwatch.service import Service
     from tailwatch_pipelines.reports.accept.results import AcceptanceReport
-    from tailwatch_pipelines.reports.bottleneck.results import BottleneckReport
-    from tailwatch_pipelines.reports.results import AuditReport, Coverage, Drain, Finding, Inventory, LeafCapacity
+    from tailwatch_pipelines.reports.results import (
+        AuditReport,
+        BottleneckReport,
+        Coverage,
+        Drain,
+        Finding,
+        Inventory,
+        LeafCapacity,
+    )
 
 Report = TypeVar("Report", bound="BaseModel")
 # More findings of one sort than this are folded into a list of their places.
@@ -277,7 +284,7 @@ def bottleneck(
     Example: `tailwatch bottleneck traces/ dcgm.prom`
     """
     from tailwatch_pipelines.reports.bottleneck.report import bottlenecks
-    from tailwatch_pipelines.reports.bottleneck.results import BottleneckReport
+    from tailwatch_pipelines.reports.results import BottleneckReport
 
     span = flags.span(start, end)
 

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
-from tailwatch_pipelines.history import Span, merge_spans
+from tailwatch_pipelines.history import INSTANT, Span, merge_spans
 from tailwatch_pipelines.reports.audit.port_states import GAUGES, NO_STATES, port_states, verdicts
 from tailwatch_pipelines.reports.audit.report import audit
 from tailwatch_pipelines.reports.results import Finding
-from tailwatch_pipelines.reports.windows import INSTANT, clipped
 
 FINDINGS = "findings"
 STATES = "audit/port_states"
@@ -47,7 +46,7 @@ def update(tick: Tick) -> None:
     memory = _memories.setdefault(store, _Memory())
     memory.configuration = memory.configuration or f"{limits!r} {tick.settings.identity!r}"
     believed, time = Span(end=tick.watermark + INSTANT), max(tick.now, tick.watermark)
-    spans = [part for span in tick.changed.get("ports", ()) if (part := clipped(span, believed))]
+    spans = [part for span in tick.changed.get("ports", ()) if (part := span.within(believed))]
     planned = int((store.read("links")["time"].to_numpy() > np.datetime64(time.replace(tzinfo=None))).sum())
     basis = f"{memory.configuration} {store.names().height} {planned}".encode()
     described_anew = bool(tick.changed.keys() & {"links", "settings"}) or store.state.get(BASIS) != basis
@@ -58,7 +57,7 @@ def update(tick: Tick) -> None:
     if may_wait and all(_repeats(store, memory, span) for span in spans):
         return
     before = stored_states(store)
-    states = port_states(store, merge_spans([*spans, *filter(None, [clipped(unsaved, believed)])]), before)
+    states = port_states(store, merge_spans([*spans, *filter(None, [unsaved.within(believed)])]), before)
     current = verdicts(states, limits.down_seconds)
     if described_anew or not current.equals(verdicts(before, limits.down_seconds)):
         _keep(tick, audit(store, states, time, limits, tick.settings.identity).findings)

@@ -40,17 +40,12 @@ def port_rates(
 
 def _saturated(history: JoinedHistory, span: Span, counters: Sequence[str]) -> pl.DataFrame:
     sticky = [name for name in counters if name in SATURATES_AT]
-    highest = pl.DataFrame(schema={"device": TEXT, "port": TEXT, "counter": TEXT})
-    if not sticky:
-        return highest
-    steps = read_in_steps(history, "ports", span, ["device", "port", *sticky])
-    if not (parts := [rows.group_by("device", "port").max() for rows in steps]):
-        return highest
-    peaks = pl.concat(parts).group_by("device", "port").max()
-    return pl.concat(
-        peaks.filter(pl.col(name) == SATURATES_AT[name]).select("device", "port", counter=pl.lit(name))
+    stuck = (
+        rows.filter(pl.col(name) == SATURATES_AT[name]).select(*PORT, counter=pl.lit(name)).unique()
+        for rows in (read_in_steps(history, "ports", span, [*PORT, *sticky]) if sticky else ())
         for name in sticky
     )
+    return pl.concat([pl.DataFrame(schema=dict.fromkeys((*PORT, "counter"), TEXT)), *stuck])
 
 
 def budget_outcomes(history: JoinedHistory, span: Span, budgets: Sequence[Budgets]) -> list[Outcome]:
@@ -59,13 +54,7 @@ def budget_outcomes(history: JoinedHistory, span: Span, budgets: Sequence[Budget
         return []
     rates, stuck = port_rates(history, span, counters), _saturated(history, span, counters)
     return [
-        _outcome(
-            wanted.device,
-            criterion,
-            limit,
-            named(rates, "device", wanted.device),
-            named(stuck, "device", wanted.device),
-        )
+        _outcome(wanted.device, criterion, limit, rates, stuck)
         for wanted in budgets
         for criterion, limit in wanted.limits().items()
     ]
@@ -73,6 +62,7 @@ def budget_outcomes(history: JoinedHistory, span: Span, budgets: Sequence[Budget
 
 def _outcome(devices: str, criterion: str, limit: float, rates: pl.DataFrame, stuck: pl.DataFrame) -> Outcome:
     counters, factor = COUNTED[criterion]
+    rates, stuck = named(rates, "device", devices), named(stuck, "device", devices)
     subject, ours = f"ports of {devices}", pl.col("counter").is_in(counters)
     ports = (
         rates.filter(ours)

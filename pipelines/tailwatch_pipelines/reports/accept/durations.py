@@ -8,12 +8,11 @@ import polars as pl
 
 from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.records import COLLECTIVES, TIMINGS
 from tailwatch_pipelines.reports.accept.criteria import CollectiveLimits, Durations, ScalingLimits, Shapes, TimingLimits
 from tailwatch_pipelines.reports.accept.results import Outcome, Section, judged, unmeasured
 from tailwatch_pipelines.reports.windows import read_in_steps
 from tailwatch_pipelines.signals.collectives import RANK_COLUMNS, bus_bandwidth_gbs, whole_collectives
-from tailwatch_pipelines.wording import counted, size_text
+from tailwatch_pipelines.wording import counted, shape_text, size_text
 
 # Benchmarks round a size to fit the rank count, so sizes within a quarter of an octave are one.
 SIZE_CLASS = (pl.col("bytes").clip(1).log(2) * 4).round().alias("size_class")
@@ -25,11 +24,9 @@ SLOWDOWN = (pl.col("mean_us") * pl.col("ranks_seen")).sum() / (pl.col("usual_us"
 
 def read_collectives(history: JoinedHistory, span: Span) -> pl.DataFrame:
     """One row a collective. Of a benchmark's two measurements of a size, the out-of-place one."""
-    columns = [*RANK_COLUMNS, "variant"]
-    steps = read_in_steps(history, "collectives", span, columns)
+    steps = read_in_steps(history, "collectives", span, [*RANK_COLUMNS, "variant"])
     first = pl.col("variant").is_null() | pl.col("variant").is_not_null().all().over("run")
-    parts = [whole_collectives(rows.filter(first)) for rows in steps]
-    return pl.concat(parts) if parts else whole_collectives(COLLECTIVES.empty())
+    return pl.concat(whole_collectives(rows.filter(first)) for rows in steps)
 
 
 def named(frame: pl.DataFrame, column: str, globs: str) -> pl.DataFrame:
@@ -78,8 +75,7 @@ def _shaped(whole: pl.DataFrame, wanted: Shapes) -> pl.DataFrame:
 
 
 def _shape_text(row: Mapping[str, Any]) -> str:
-    size = None if row["bytes"] is None else size_text(row["bytes"])
-    return " ".join(filter(None, [row.get("job"), row["op"], size, row["nranks"] and f"on {row['nranks']} ranks"]))
+    return shape_text(row.get("job"), row["op"], size_text(row["bytes"]), row["nranks"])
 
 
 def _against(section: Section, subject: str, row: Mapping[str, Any], wanted: Durations) -> Iterator[Outcome]:
@@ -113,9 +109,8 @@ def _timings(history: JoinedHistory, span: Span, name: str, jobs: str) -> pl.Dat
         .drop("seq", "row")
         for rows in read_in_steps(history, "timings", span, columns, {"name": [name]})
     ]
-    rows = pl.concat([TIMINGS.empty().select("job", "duration_us"), *parts])
     duration = pl.col("duration_us")
-    return rows.group_by("job").agg(**_percentiles(duration, duration.is_not_null())).sort("job")
+    return pl.concat(parts).group_by("job").agg(**_percentiles(duration, duration.is_not_null())).sort("job")
 
 
 def timing_outcomes(history: JoinedHistory, span: Span, wanted: TimingLimits) -> list[Outcome]:
@@ -143,22 +138,12 @@ def scaling_outcomes(history: JoinedHistory, span: Span, whole: pl.DataFrame, wa
         .filter(pl.col("nranks") > pl.col("smallest"))
     )
     found = [
-        judged(
-            "scaling",
-            _shape_text(row),
-            "min_efficiency",
-            wanted.min_efficiency,
-            row["efficiency"],
-            f"against {row['smallest']} ranks",
-        )
+        judged("scaling", _shape_text(row), criterion, limit, row["efficiency"], f"against {row['smallest']} ranks")
         for row in rows.iter_rows(named=True)
+        for criterion, limit in wanted.limits().items()
     ]
-    return found or unmeasured(
-        "scaling",
-        wanted.op or wanted.timing or wanted.job,
-        wanted.limits(),
-        "it needs the same work at two group sizes",
-    )
+    subject = wanted.op or wanted.timing or wanted.job
+    return found or unmeasured("scaling", subject, wanted.limits(), "it needs the same work at two group sizes")
 
 
 def with_usual(baseline: pl.DataFrame, whole: pl.DataFrame) -> pl.DataFrame:

@@ -15,12 +15,14 @@ from tailwatch_pipelines.reports.accept.budgets import port_rates
 from tailwatch_pipelines.reports.accept.criteria import FailureLimits
 from tailwatch_pipelines.reports.accept.durations import SLOWDOWN, named, with_usual
 from tailwatch_pipelines.reports.accept.results import Outcome, judged, unmeasured
-from tailwatch_pipelines.wording import closest
+from tailwatch_pipelines.wording import closest, moment
 
 # A collective is stalled, not just slowed, when it takes this many times what is usual during the failure.
 STALLED = 2.0
 # A communicator has stopped when the data goes on for this many of its usual periods without it.
 STOPPED_PERIODS = 5
+NOT_SEEN = "no link_up sample shows it going down"
+FINISHED = pl.col("time") + pl.duration(microseconds=pl.col("longest_us").cast(pl.Int64))
 Figure = tuple[float | None, str]
 
 
@@ -37,22 +39,15 @@ class Outage:
 def failure_outcomes(
     history: JoinedHistory, span: Span, whole: pl.DataFrame, wanted: FailureLimits, identity: IdentityOptions
 ) -> list[Outcome]:
-    subject, fabric = (
-        f"{wanted.device} {wanted.port or ''}".strip(),
-        history.fabric(wanted.failed or span.start),
-    )
-    device, port = known_as(
-        wanted.device, wanted.port, [e[:2] for ends in fabric.ends.values() for e in ends], identity
-    )
+    subject, fabric = f"{wanted.device} {wanted.port or ''}".strip(), history.fabric(wanted.failed or span.start)
+    device, port = known_as(wanted.device, wanted.port, fabric.by_port, identity)
     links = [end for end in fabric.ends.get(device, ()) if port in (None, end.port)]
     ports: list[tuple[str, str | None]] = [name for end in links for name in (end[:2], end[2:4])]
     if (outage := _outage(history, span, ports or [(device, port)], wanted)) is None:
         hint = "" if device in fabric.ends else closest(device, fabric.ends)
-        return unmeasured(
-            "failures", subject, wanted.limits(), f"no link_up sample shows it going down; give `failed`{hint}"
-        )
+        return unmeasured("failures", subject, wanted.limits(), f"{NOT_SEEN}; give `failed`{hint}")
     jobs = named(whole, "job", wanted.job)
-    since = with_usual(jobs.filter(pl.col("time") + _duration() < outage.failed), jobs)
+    since = with_usual(jobs.filter(outage.failed > FINISHED), jobs)
     figures = {
         "max_detect_seconds": lambda: _detection(outage),
         "max_recover_seconds": lambda: _recovery(since, outage, span),
@@ -65,19 +60,13 @@ def failure_outcomes(
     ]
 
 
-def _duration() -> pl.Expr:
-    return pl.duration(microseconds=pl.col("longest_us").cast(pl.Int64))
-
-
 def _outage(
     history: JoinedHistory, span: Span, ports: Sequence[tuple[str, str | None]], wanted: FailureLimits
 ) -> Outage | None:
     where = {"device": sorted({device for device, _ in ports})}
     if all(port for _, port in ports):
         where["port"] = sorted({port or "" for _, port in ports})
-    samples = history.read("ports", span, columns=["time", "device", "port", "link_up"], where=where).drop_nulls(
-        "link_up"
-    )
+    samples = history.read("ports", span, columns=["time", "device", "port", "link_up"], where=where).drop_nulls()
     if "port" in where:
         samples = samples.join(pl.DataFrame(ports, ["device", "port"], orient="row"), on=["device", "port"])
     time, up, port = pl.col("time"), pl.col("link_up") != 0, ("device", "port")
@@ -95,11 +84,10 @@ def _outage(
 
 def _detection(outage: Outage) -> Figure:
     if outage.noticed is None:
-        return None, "no link_up sample shows it going down"
+        return None, NOT_SEEN
     seconds = (outage.noticed - outage.failed).total_seconds()
-    return seconds, f"seen down at {outage.noticed:%Y-%m-%d %H:%M:%S}" + (
-        "; at most this, since `failed` is not given" if outage.failed_is_a_bound else ""
-    )
+    bound = "; at most this, since `failed` is not given" if outage.failed_is_a_bound else ""
+    return seconds, f"seen down at {moment(outage.noticed)}{bound}"
 
 
 def _recovery(since: pl.DataFrame, outage: Outage, span: Span) -> Figure:
@@ -133,9 +121,7 @@ def _recovery(since: pl.DataFrame, outage: Outage, span: Span) -> Figure:
 
 
 def _slowdown(since: pl.DataFrame, outage: Outage, span: Span) -> Figure:
-    meanwhile = since.filter(
-        pl.col("time") + _duration() >= outage.failed, pl.col("time") < (outage.repaired or span.end)
-    )
+    meanwhile = since.filter(outage.failed <= FINISHED, pl.col("time") < (outage.repaired or span.end))
     jobs = meanwhile.group_by("job").agg(ratio=SLOWDOWN)
     if jobs.is_empty():
         return None, "it needs collectives of one shape before and during the failure"
@@ -157,10 +143,7 @@ def _rebalanced(history: JoinedHistory, span: Span, fabric: Fabric, links: Seque
         sent = {(d, p): rate for d, p, _, rate in port_rates(history, period, ["tx_bytes"], devices).iter_rows()}
         total = sum(sent.get(port, 0.0) for port in paths)
         if not total or failed.isdisjoint(sent):
-            return (
-                None,
-                "it needs the cabling, and traffic on these links' switches before the failure and after the repair",
-            )
+            return None, "it needs the cabling, and its switches' traffic before the failure and after the repair"
         shares.append(sum(sent.get(port, 0.0) for port in failed) / total)
     if not shares[0]:
         return None, "it carried nothing before the failure"

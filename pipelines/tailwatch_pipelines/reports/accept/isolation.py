@@ -3,21 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from statistics import fmean
 
 import polars as pl
 
 from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.fabric.joined import JoinedHistory
-from tailwatch_pipelines.history import Span, merge_spans
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, Span, extent_of, merge_spans
 from tailwatch_pipelines.reports.accept.budgets import port_rates
 from tailwatch_pipelines.reports.accept.criteria import IsolationLimits
 from tailwatch_pipelines.reports.accept.durations import SLOWDOWN, with_usual
 from tailwatch_pipelines.reports.accept.results import Explanation, Outcome, judged
-from tailwatch_pipelines.reports.occupancy import seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps
+from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps, seats
 from tailwatch_pipelines.wording import counted
 
 # A mean of fewer collectives than this says little.
@@ -54,9 +52,7 @@ def isolation_outcome(
     ratio = compared.select(SLOWDOWN).item()
     causes: dict[Explanation, str] = {}
     if ratio > min(NOTICEABLE, wanted.max_slowdown):
-        before, after = (
-            _conditions(history, job, _extent(rows)) for (job, _), rows in zip(runs, (alone, shared), strict=True)
-        )
+        before, after = _conditions(history, runs[0][0], alone), _conditions(history, runs[1][0], shared)
         unseen = "" if after.utilisation else " (no cabling, speeds or byte counters for its paths)"
         causes = dict(_explanations(before, after, limits)) or {
             "unexplained": f"nothing that was measured differs{unseen}"
@@ -67,19 +63,12 @@ def isolation_outcome(
     return outcome.model_copy(update={"explanations": list(causes)})
 
 
-def _extent(rows: pl.DataFrame) -> Span:
-    first, last = rows.select(first=pl.col("time").min(), last=pl.col("time").max()).row(0)
-    return Span(first, last + timedelta(microseconds=1))
-
-
 def _alone_and_shared(whole: pl.DataFrame, job: str) -> list[Span]:
     """The stretch without other jobs, and the one with them, in which the job did the most."""
     others = whole.filter(pl.col("job") != job).partition_by("job")
-    shared = merge_spans(map(_extent, others)) or [Span(Span().start, Span().start)]
-    edges = [Span().start, *(edge for span in shared for edge in (span.start, span.end)), Span().end]
-    alone = [Span(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    shared = merge_spans(filter(None, (extent_of(other["time"]) for other in others))) or [Span(EARLIEST, EARLIEST)]
     own = whole.filter(job=job)
-    return [max(spans, key=lambda span: own.filter(span.holds()).height) for spans in (alone, shared)]
+    return [max(spans, key=lambda span: own.filter(span.holds()).height) for spans in (ALWAYS.without(shared), shared)]
 
 
 def _explanations(alone: Conditions, shared: Conditions, limits: ReportThresholds) -> Iterator[tuple[Explanation, str]]:
@@ -90,25 +79,20 @@ def _explanations(alone: Conditions, shared: Conditions, limits: ReportThreshold
     if shared.imbalance and shared.imbalance[0] >= limits.imbalance_ratio:
         (ratio, place), before = shared.imbalance, alone.imbalance[0] if alone.imbalance else 1.0
         if ratio > NOTICEABLE * before:
-            yield (
-                "path_imbalance",
-                f"{place} carried {ratio:.1f} times the mean of its leaf's uplinks, against {before:.1f}",
-            )
+            yield "path_imbalance", f"{place} carried {ratio:.1f} times its leaf's mean uplink, against {before:.1f}"
     if shared.utilisation and shared.utilisation[0] >= limits.saturated_utilisation:
         (share, place), before = shared.utilisation, alone.utilisation[0] if alone.utilisation else 0.0
         if share > NOTICEABLE * before:
             yield "saturation", f"{place} ran at {share:.0%} of its speed, against at most {before:.0%}"
     for sign, (level, place) in shared.queueing.items():
         if sign in alone.queueing and level >= limits.queueing_growth * max(alone.queueing[sign][0], QUEUEING[sign]):
-            unit = "bytes" if sign == "queue depth" else "a second"
-            yield (
-                "queueing",
-                f"{sign} at {place} was {level:,.0f} {unit}, against at most {alone.queueing[sign][0]:,.0f}",
-            )
+            unit, before = "bytes" if sign == "queue depth" else "a second", alone.queueing[sign][0]
+            yield "queueing", f"{sign} at {place} was {level:,.0f} {unit}, against at most {before:,.0f}"
             return
 
 
-def _conditions(history: JoinedHistory, job: str, span: Span) -> Conditions:
+def _conditions(history: JoinedHistory, job: str, whole: pl.DataFrame) -> Conditions:
+    span = extent_of(whole["time"]) or ALWAYS
     fabric, seated = history.fabric(span.start), seats(history, span).filter(job=job)
     nics = {nic for worker in seated.select("host", "gpu").iter_rows() for nic in fabric.nic_links(*worker)}
     uplinks = fabric.uplinks_between({nic.peer_device for nic in nics})
@@ -136,16 +120,11 @@ def _conditions(history: JoinedHistory, job: str, span: Span) -> Conditions:
 
 
 def _queue_depths(history: JoinedHistory, span: Span, ports: pl.DataFrame) -> pl.DataFrame:
-    columns, where = (
-        ["device", "port", "queue_bytes", "queue_peak_bytes"],
-        {"device": ports["device"].unique().to_list()},
-    )
+    columns = ["device", "port", "queue_bytes", "queue_peak_bytes"]
     parts = [
         rows.join(ports, on=["device", "port"]).group_by("device", "port").agg(rate=pl.coalesce(columns[2:]).mean())
-        for rows in read_in_steps(history, "ports", span, columns, where)
+        for rows in read_in_steps(history, "ports", span, columns, {"device": ports["device"].unique().to_list()})
     ]
-    if not parts:
-        return pl.DataFrame()
     return pl.concat(parts).group_by("device", "port").mean().drop_nulls().with_columns(counter=pl.lit("queue depth"))
 
 

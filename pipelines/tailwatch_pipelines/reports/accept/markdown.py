@@ -1,29 +1,23 @@
 """The acceptance report as a Markdown document, to keep or to hand to a vendor."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from tailwatch_pipelines.reports.accept.results import AcceptanceReport
-from tailwatch_pipelines.wording import figure, period_text, size_text
+from tailwatch_pipelines.wording import figure, markdown_table, markdown_text, period_text, size_text
 
-
-def _text(value: object) -> str:
-    """Names come from other people's systems, and stay text. An underscore inside a word is no markup."""
-    text = figure(value) if value is None or isinstance(value, float) else " ".join(str(value).split())
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", "".join(filter(str.isprintable, text)))
+FIGURES = ("nranks", "count", "p50_us", "p95_us", "p99_us", "jitter", "busbw_gbs")
 
 
 def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [f"| {' | '.join(map(_text, row))} |" for row in rows]
-    head = [f"## {title}", "", f"| {' | '.join(columns)} |", "|" + "---|" * len(columns)]
-    return "\n".join(head + lines) if lines else ""
+    cells = ([figure(cell) if cell is None or isinstance(cell, float) else str(cell) for cell in row] for row in rows)
+    return (table := markdown_table(columns, cells)) and f"## {title}\n\n{table}"
 
 
 def as_markdown(report: AcceptanceReport, version: str) -> str:
     parts = [
         f"# Acceptance report: {report.verdict}",
         f"Period: {period_text(report.start, report.end)}. Written by Tailwatch {version}.",
-        *(f"Note: {_text(note)}" for note in report.notes),
+        *(f"Note: {markdown_text(note)}" for note in report.notes),
         _table(
             "Criteria",
             ["Verdict", "Section", "Subject", "Criterion", "Limit", "Measured", "Detail"],
@@ -48,21 +42,7 @@ def as_markdown(report: AcceptanceReport, version: str) -> str:
         _table(
             "Sizes",
             ["Job", "Operation", "Size", "Ranks", "Count", "p50 us", "p95 us", "p99 us", "Jitter", "Bus GB/s"],
-            (
-                (
-                    s.job,
-                    s.op,
-                    s.bytes and size_text(s.bytes),
-                    s.nranks,
-                    s.count,
-                    s.p50_us,
-                    s.p95_us,
-                    s.p99_us,
-                    s.jitter,
-                    s.busbw_gbs,
-                )
-                for s in report.sizes
-            ),
+            ((s.job, s.op, size_text(s.bytes) or None, *(getattr(s, name) for name in FIGURES)) for s in report.sizes),
         ),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

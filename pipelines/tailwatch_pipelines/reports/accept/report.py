@@ -13,9 +13,8 @@ from tailwatch_pipelines.reports.accept.isolation import isolation_outcome
 from tailwatch_pipelines.reports.accept.results import AcceptanceReport, Placement, Size, Version, overall, unmeasured
 from tailwatch_pipelines.reports.accept.sweep import FEWEST_PAIRS, missing_text, sweep_outcomes, sweeps
 from tailwatch_pipelines.reports.audit.drift import IDENTIFYING, MAKE
-from tailwatch_pipelines.reports.occupancy import seats
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.windows import data_extent
+from tailwatch_pipelines.reports.windows import data_extent, seats
 from tailwatch_pipelines.wording import natural
 
 

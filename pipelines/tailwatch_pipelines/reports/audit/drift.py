@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
-from tailwatch_pipelines.fabric.cabling import End
 from tailwatch_pipelines.fabric.hosts import family
-from tailwatch_pipelines.reports.audit.facts import Facts, Port, device_finding
-from tailwatch_pipelines.reports.audit.link_settings import PFC_KEY, priorities
+from tailwatch_pipelines.reports.audit.facts import Facts, device_finding, place_of
+from tailwatch_pipelines.reports.audit.links import PFC_KEY, priorities
 from tailwatch_pipelines.reports.results import Check, Finding
 from tailwatch_pipelines.wording import counted, listed
 
@@ -27,12 +26,11 @@ class Value(NamedTuple):
 
 def drift_findings(facts: Facts, reported: Collection[tuple[Check, str]]) -> Iterator[Finding]:
     """`reported` has the (check, device) pairs that a link's finding already covers."""
-    cabled = {end[:2]: end for ends in facts.fabric.ends.values() for end in ends}
     kinds: defaultdict[tuple[str, Hashable, Hashable], list[Value]] = defaultdict(list)
     for (device, port, key), written in facts.settings.items():
         # With cabling, MTUs are judged link by link.
         if key not in IDENTIFYING and not (key == "mtu" and device in facts.fabric.ends):
-            kinds[key, *_kind(facts, cabled, device, port)].append(Value(device, port, written, _meaning(key, written)))
+            kinds[key, *_kind(facts, device, port)].append(Value(device, port, written, _meaning(key, written)))
     wider: defaultdict[tuple[str, Hashable], Counter[str]] = defaultdict(Counter)
     for (key, wide, _), values in kinds.items():
         wider[key, wide].update(value.meaning for value in values)
@@ -47,7 +45,7 @@ def drift_findings(facts: Facts, reported: Collection[tuple[Check, str]]) -> Ite
                 if value.meaning != usual and (CHECKS.get(key), value.device) not in reported:
                     drifted[key, value.meaning, expected].append(value)
     for (key, _, expected), values in drifted.items():
-        yield from _findings(facts, cabled, key, expected, values)
+        yield from _findings(facts, key, expected, values)
 
 
 def _meaning(key: str, written: str) -> str:
@@ -61,19 +59,19 @@ def _majority(facts: Facts, tally: Counter[str]) -> str | None:
     return value if count > max(1, facts.thresholds.drift_majority * tally.total()) else None
 
 
-def _kind(facts: Facts, cabled: dict[Port, End], device: str, port: str | None) -> tuple[Hashable, Hashable]:
+def _kind(facts: Facts, device: str, port: str | None) -> tuple[Hashable, Hashable]:
     """The wide kind (switches of one make) and the narrow one (spines; their 400 Gb/s ports that face down)."""
     fabric = facts.fabric
     make = tuple(facts.settings.get((device, at, key)) for at in (None, port) for key in MAKE)
     if device not in fabric.switches:
         return ("compute" if device in fabric.compute_hosts else family(device), make, port is None), port
     tier, wide = fabric.tiers.get(device), ("switch", make, port is None)
-    if port is None or (end := cabled.get((device, port))) is None:
+    if port is None or (end := fabric.end((device, port))) is None:
         return wide, tier
     return wide, (tier, fabric.tiers.get(end.peer_device), fabric.serves_gpus(end), end.speed_gbps)
 
 
-def _findings(facts: Facts, cabled: dict[Port, End], key: str, expected: str, values: list[Value]) -> Iterator[Finding]:
+def _findings(facts: Facts, key: str, expected: str, values: list[Value]) -> Iterator[Finding]:
     check, title, written = CHECKS.get(key, "drift"), f"{key} unlike the rest of its kind", values[0].written
     ports: defaultdict[str, list[str]] = defaultdict(list)
     for value in values:
@@ -90,8 +88,6 @@ def _findings(facts: Facts, cabled: dict[Port, End], key: str, expected: str, va
         subject = f"{device} {values[0].meaning} {expected}"
         finding = device_finding(check, title, [device], message, fix, f"{place} ({written})", subject)
         if len(own) == 1:
-            finding.port = own[0]
-            if end := cabled.get((device, own[0])):
-                finding.peer_device, finding.peer_port = end.peer_device, end.peer_port
-                finding.rack, finding.cable, finding.optic = end.rack, end.cable, end.optic
+            end = facts.fabric.end((device, own[0]))
+            finding = finding.model_copy(update=place_of(end) if end else {"port": own[0]})
         yield finding

@@ -1,9 +1,9 @@
 """Everything that the checks look at, and the form of what they find."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 import polars as pl
 
@@ -14,7 +14,7 @@ from tailwatch_pipelines.history import EARLIEST
 from tailwatch_pipelines.reports.audit.port_states import is_down
 from tailwatch_pipelines.reports.results import Check, Finding
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.wording import natural
+from tailwatch_pipelines.wording import natural, stable_id
 
 
 @dataclass(frozen=True)
@@ -92,20 +92,18 @@ def link_finding(check: Check, title: str, end: End, message: str, fix: str, bri
     details = {"rack": end.rack, "cable": end.cable, "optic": end.optic}
     known = ", ".join(f"{name} {value}" for name, value in details.items() if value)
     return Finding(
-        id=_id(check, title, end.device, end.port),
+        id=stable_id(check, title, end.device, end.port),
         check=check,
         title=title,
         brief=brief or near(end),
-        device=end.device,
-        port=end.port,
-        peer_device=end.peer_device,
-        peer_port=end.peer_port,
         message=f"{message} ({known})" if known else message,
         fix=fix,
-        rack=end.rack,
-        cable=end.cable,
-        optic=end.optic,
+        **place_of(end),
     )
+
+
+def place_of(end: End) -> dict[str, Any]:
+    return {name: getattr(end, name) for name in (*PAIR, "rack", "cable", "optic")}
 
 
 def device_finding(
@@ -114,7 +112,7 @@ def device_finding(
     """A finding about several devices names its `subject`, so that it keeps its id as they come and go."""
     names = sorted(devices, key=natural)
     return Finding(
-        id=_id(check, title, subject or names[0], ""),
+        id=stable_id(check, title, subject or names[0], ""),
         check=check,
         title=title,
         brief=brief,
@@ -124,7 +122,3 @@ def device_finding(
         fix=fix,
         devices=names if len(names) > 1 else [],
     )
-
-
-def _id(check: str, *place: str) -> str:
-    return f"{check}-{hashlib.sha256(repr(place).encode()).hexdigest()[:12]}"

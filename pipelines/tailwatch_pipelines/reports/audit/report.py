@@ -10,11 +10,16 @@ from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import History
 from tailwatch_pipelines.reports.audit.drift import IDENTIFYING, drift_findings
 from tailwatch_pipelines.reports.audit.facts import Facts, gather
-from tailwatch_pipelines.reports.audit.link_settings import PFC_KEY, mtu_findings, mtu_of, pfc_findings
-from tailwatch_pipelines.reports.audit.plan import plan_findings
+from tailwatch_pipelines.reports.audit.links import (
+    PFC_KEY,
+    mtu_findings,
+    mtu_of,
+    pfc_findings,
+    plan_findings,
+    speed_findings,
+)
 from tailwatch_pipelines.reports.audit.port_states import merged
 from tailwatch_pipelines.reports.audit.rails import rail_findings
-from tailwatch_pipelines.reports.audit.speeds import speed_findings
 from tailwatch_pipelines.reports.audit.uplinks import capacities, uplink_findings
 from tailwatch_pipelines.reports.results import AuditReport, Check
 from tailwatch_pipelines.reports.thresholds import ReportThresholds

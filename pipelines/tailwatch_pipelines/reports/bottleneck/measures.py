@@ -8,10 +8,10 @@ from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import Span, Where
 from tailwatch_pipelines.records import GPU_RATIOS
 from tailwatch_pipelines.reports.windows import read_in_steps
-from tailwatch_pipelines.signals.collectives import whole_collectives
+from tailwatch_pipelines.signals.collectives import RANK_COLUMNS, whole_collectives
 from tailwatch_pipelines.signals.pauses import is_pause
 
-COLUMNS = ("time", "job", "op", "duration_us", "bytes", "comm", "seq", "rank", "nranks", "host", "gpu", "pid", "run")
+COLUMNS = (*RANK_COLUMNS, "rank", "host", "gpu", "pid", "time_guessed")
 # A rank's number is its place in one communicator, so the GPU or the process identifies it better.
 WORKER = pl.when(pl.col("host").is_null()).then("rank").otherwise(pl.coalesce("gpu", "pid", "rank")).alias("worker")
 
@@ -55,7 +55,7 @@ def _busy_us(rows: pl.DataFrame, name: str) -> pl.DataFrame:
 def _collectives(history: JoinedHistory, span: Span, where: Where | None) -> list[pl.DataFrame]:
     workers, waits, reaches, communicator = [], [], [], ("job", "comm", "nranks")
     seen = pl.struct("host", "worker").n_unique()
-    for step in read_in_steps(history, "collectives", span, [*COLUMNS, "time_guessed"], where):
+    for step in read_in_steps(history, "collectives", span, COLUMNS, where):
         start = pl.col("time").dt.epoch("us").cast(pl.Float64)
         rows = step.filter(pl.col("run").is_null()).with_columns(WORKER, start=start, end=start + pl.col("duration_us"))
         reach = rows.group_by(communicator).agg(
@@ -75,8 +75,6 @@ def _collectives(history: JoinedHistory, span: Span, where: Where | None) -> lis
         ]
         whole = whole_collectives(rows).filter(pl.col("ranks_seen") > 1)
         waits.append(whole.group_by("job").agg((pl.col("mean_us", "transfer_us") * pl.col("ranks_seen")).sum()))
-    if not workers:
-        return []
     by_worker = (
         pl.concat(workers, how="diagonal")
         .group_by("job", "host", "worker")
@@ -113,8 +111,6 @@ def _timings(history: JoinedHistory, span: Span, where: Where | None) -> list[pl
         .agg(pl.col(parts).filter(traced).sum(), pl.col("duration_us").sum(), any_compute_us=pl.col("compute_us").sum())
         for rows in read_in_steps(history, "timings", span, ["job", "name", "duration_us", *parts], where)
     ]
-    if not sums:
-        return []
     total, duration = pl.sum_horizontal(parts), pl.col("duration_us")
     shares = {f"traced_{part.removesuffix('_us')}": pl.when(total > 0).then(pl.col(part) / total) for part in parts}
     step_compute = pl.when(duration > 0).then((pl.col("any_compute_us") / duration).clip(0, 1))
@@ -127,4 +123,4 @@ def _gpus(history: JoinedHistory, span: Span, where: Where | None) -> list[pl.Da
         for rows in read_in_steps(history, "gpus", span, ["job", *GPU_RATIOS], where)
     ]
     means = [(pl.col(name) / pl.col(f"{name}_samples")).fill_nan(None) for name in GPU_RATIOS]
-    return [pl.concat(sums).group_by("job").sum().select("job", *means)] if sums else []
+    return [pl.concat(sums).group_by("job").sum().select("job", *means)]

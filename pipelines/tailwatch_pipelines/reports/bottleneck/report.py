@@ -5,11 +5,10 @@ import polars as pl
 from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.reports.bottleneck.measures import Measures, measure
-from tailwatch_pipelines.reports.bottleneck.results import BottleneckReport, Bound, JobBottleneck, Shares, Traffic
 from tailwatch_pipelines.reports.bottleneck.traffic import job_traffic
-from tailwatch_pipelines.reports.occupancy import seats
+from tailwatch_pipelines.reports.results import BottleneckReport, Bound, JobBottleneck, Shares, Traffic
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
-from tailwatch_pipelines.reports.windows import data_extent
+from tailwatch_pipelines.reports.windows import data_extent, seats
 
 # The SM activity of a GPU that runs nothing but an NCCL kernel.
 NCCL_SM_ACTIVE = 0.15

@@ -9,9 +9,10 @@ from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.fabric.spellings import is_rdma_nic
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.records import REAL, TEXT, TIMINGS
-from tailwatch_pipelines.reports.bottleneck.results import Traffic
+from tailwatch_pipelines.records import REAL, TEXT
+from tailwatch_pipelines.reports.results import Traffic
 from tailwatch_pipelines.reports.windows import increases_in_steps, read_in_steps
+from tailwatch_pipelines.signals.collectives import END
 from tailwatch_pipelines.signals.pauses import CHECKPOINTS, is_pause, planned_pauses
 
 # What a NIC sent is read at the NIC or, failing that, as what its switch port received.
@@ -109,16 +110,13 @@ def _rates(history: JoinedHistory, span: Span, taps: pl.DataFrame) -> tuple[pl.D
 
 def _activity(history: JoinedHistory, span: Span) -> tuple[dict[str, Span], pl.DataFrame]:
     """When each job ran, since its NICs served others before and after; and its checkpoints."""
-    end = pl.col("time") + pl.duration(microseconds=pl.col("duration_us").cast(pl.Int64))
     columns = ["job", "name", "time", "duration_us"]
     saves = (rows.filter(is_pause(names=CHECKPOINTS)) for rows in read_in_steps(history, "timings", span, columns))
-    checkpoints = planned_pauses(pl.concat([TIMINGS.empty().select(columns), *saves]))
+    checkpoints = planned_pauses(pl.concat(saves))
     extents = [
-        rows.group_by("job").agg(start=pl.col("time").min(), end=end.max())
+        rows.group_by("job").agg(start=pl.col("time").min(), end=END.max())
         for rows in read_in_steps(history, "collectives", span, ["job", "time", "duration_us"])
     ]
-    if not extents:
-        return {}, checkpoints
     extents.append(checkpoints.join(pl.concat(extents), on="job", how="semi"))
     whole = pl.concat(extents).group_by("job").agg(pl.col("start").min(), pl.col("end").max())
     return {job: Span(start, last) for job, start, last in whole.iter_rows()}, checkpoints

@@ -6,11 +6,9 @@ from datetime import datetime
 import polars as pl
 
 from tailwatch_pipelines.fabric.joined import JoinedHistory
-from tailwatch_pipelines.fabric.spellings import is_rdma_nic
-from tailwatch_pipelines.history import LATEST, Span
+from tailwatch_pipelines.history import LATEST, Span, hull
 from tailwatch_pipelines.records import RECORDS, RecordName
-from tailwatch_pipelines.reports.coverage import collectives, counters, joins, sampling
-from tailwatch_pipelines.reports.coverage.sources import source_gaps
+from tailwatch_pipelines.reports.coverage import devices, timing
 from tailwatch_pipelines.reports.results import Coverage, Gap
 from tailwatch_pipelines.reports.thresholds import ReportThresholds
 
@@ -42,33 +40,33 @@ def coverage(
     """`windows` has the stretch to read of each EXAMINED record that has samples; `source_gaps` explains the rest."""
     rows = {name: history.read(name, windows[name]) if name in windows else RECORDS[name].empty() for name in EXAMINED}
     ranks = rows["collectives"].filter(pl.col("run").is_null())
-    span = Span(min(s.start for s in windows.values()), max(s.end for s in windows.values())) if windows else None
+    span = hull(windows.values())
     fabric, names = history.fabric(now or LATEST), history.names()
     placed = history.tenancies(span or Span())
     gpus = (
         pl.concat(frame.select("host", "gpu") for frame in (rows["gpus"], ranks, placed)).drop_nulls().unique().rows()
     )
-    unmapped = joins.unmapped_gpus(gpus, fabric)
-    measured, jobs = sampling.intervals(rows["ports"], rows["gpus"]), collectives.completeness(ranks)
-    hosts = fabric.hosts | _hosts_by_their_samples(names)
-    offsets = collectives.clock_gaps(collectives.clock_offsets(ranks, thresholds), thresholds)
+    unmapped = devices.unmapped_gpus(gpus, fabric)
+    measured, jobs = timing.intervals(rows["ports"], rows["gpus"]), timing.completeness(ranks)
+    hosts = fabric.hosts | history.hosts.known
+    offsets = timing.clock_gaps(timing.clock_offsets(ranks, thresholds), thresholds)
     offset_hosts = {gap.device for gap in offsets if gap.device}
     gaps = [
         *_absent(history, windows),
         *(_apart(history) if ranks.height else ()),
         *(
             gap
-            for gap in source_gaps(sources, measured, now, thresholds)
+            for gap in timing.source_gaps(sources, measured, now, thresholds)
             if not (gap.kind == "clock_offset" and gap.device in offset_hosts)
         ),
-        *joins.name_gaps(names, fabric, thresholds),
-        *joins.host_label_gaps(rows["gpus"], thresholds),
-        *joins.gpu_gaps(unmapped, thresholds),
-        *counters.missing_counters(rows["ports"], hosts, set(names["device"]) - hosts, thresholds),
-        *counters.saturated_counters(rows["ports"], thresholds),
-        *counters.gpu_activity(rows["gpus"], thresholds),
-        *sampling.sampling_gaps(measured, thresholds),
-        *collectives.record_gaps(ranks, jobs, thresholds),
+        *devices.name_gaps(names, fabric, thresholds),
+        *devices.host_label_gaps(rows["gpus"], thresholds),
+        *devices.gpu_gaps(unmapped, thresholds),
+        *devices.missing_counters(rows["ports"], hosts, set(names["device"]) - hosts, thresholds),
+        *devices.saturated_counters(rows["ports"], thresholds),
+        *devices.gpu_activity(rows["gpus"], thresholds),
+        *timing.sampling_gaps(measured, thresholds),
+        *timing.record_gaps(ranks, jobs, thresholds),
         *offsets,
     ]
     return Coverage(
@@ -77,15 +75,10 @@ def coverage(
         gpus=len(gpus),
         mapped_gpus=len(gpus) - sum(map(len, unmapped.values())),
         devices=names["device"].n_unique(),
-        sampling=sampling.summarised(measured),
+        sampling=timing.summarised(measured),
         collectives=jobs,
         gaps=gaps,
     )
-
-
-def _hosts_by_their_samples(names: pl.DataFrame) -> set[str]:
-    nics = [port for port in names["port"].drop_nulls().unique() if is_rdma_nic(port)]
-    return set(names.filter((pl.col("record") != "ports") | pl.col("port").is_in(nics))["device"])
 
 
 def _absent(history: JoinedHistory, windows: Mapping[RecordName, Span]) -> Iterator[Gap]:

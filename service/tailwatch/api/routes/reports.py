@@ -12,8 +12,7 @@ from tailwatch_pipelines.reports.accept.criteria import parse_criteria
 from tailwatch_pipelines.reports.accept.report import accept
 from tailwatch_pipelines.reports.accept.results import AcceptanceReport
 from tailwatch_pipelines.reports.bottleneck.report import bottlenecks
-from tailwatch_pipelines.reports.bottleneck.results import BottleneckReport
-from tailwatch_pipelines.reports.results import AuditReport, Coverage, Drain, Inventory
+from tailwatch_pipelines.reports.results import AuditReport, BottleneckReport, Coverage, Drain, Inventory
 
 router = APIRouter(tags=["reports"])
 MAX_NAME = 500

@@ -104,7 +104,7 @@ class Evidence:
             found += self._differences(selection, fleet, own) if findings[0].outcome in wanted else []
         if runs[0].height and runs[1].height:
             old, new = (self.settings.join(side, on="run", how="semi") for side in runs)
-            findings.append(judge_crossed_runs(*runs, old, new, self.thresholds))
+            findings.append(judge_crossed_runs(runs, (old, new), self.thresholds))
             found += differences.setting_differences(old, new) + differences.algorithm_differences(*runs)
             found += differences.placement_differences(*(self.run_hosts(side)["host"].to_list() for side in runs))
         verdict = conclude(findings, found, [*notes, *(one.summary for one in selection.confounders)], changed)

@@ -11,9 +11,8 @@ from tailwatch.monitor.verdicts import summaries
 from tailwatch.monitor.verdicts.evidence import Evidence
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import ALWAYS, EARLIEST, Span
-from tailwatch_pipelines.regressions import versions
 from tailwatch_pipelines.regressions.changes import scope_names
-from tailwatch_pipelines.regressions.fleet import Fleet
+from tailwatch_pipelines.regressions.fleet import Fleet, in_both, running, timelines, wanted_versions
 from tailwatch_pipelines.regressions.results import Verdict
 from tailwatch_pipelines.regressions.windows import Selection, Window, without_faults
 
@@ -36,7 +35,7 @@ def compare_stored(evidence: Evidence, before: Choice, after: Choice, job: str |
     fleet = evidence.fleet(hull, after.span.end)
     ran = summaries.cohort_spans(evidence.store, hull)
     old, new = (_spans(choice, job, fleet, evidence) for choice in (before, after))
-    shared = {number for number in old.keys() & new.keys() if versions.in_both(old[number], new[number])}
+    shared = {number for number in old.keys() & new.keys() if in_both(old[number], new[number])}
     if shared and (before.hosts, before.versions) == (after.hosts, after.versions):
         raise InputError("the two periods overlap; end the first before the second begins")
     sides: list[tuple[Literal["before", "after"], dict[int, list[Span]]]] = [("before", old), ("after", new)]
@@ -45,7 +44,7 @@ def compare_stored(evidence: Evidence, before: Choice, after: Choice, job: str |
             Window(number, fleet.cohorts[number].job, "changed", side, span.start, span.end)
             for side, chosen in sides
             for number in sorted(chosen.keys() - shared)
-            for span in versions.in_both(chosen[number], [ran[number]])
+            for span in in_both(chosen[number], [ran[number]])
         ]
     )
     without_faults(selection, evidence.incidents(hull), None, evidence.thresholds)
@@ -59,7 +58,7 @@ def compare_stored(evidence: Evidence, before: Choice, after: Choice, job: str |
 
 
 def _wanted(choice: Choice, evidence: Evidence) -> dict[str, str]:
-    return versions.wanted_versions(choice.versions, evidence.history.read("changes"), evidence.settings)
+    return wanted_versions(choice.versions, evidence.history.read("changes"), evidence.settings)
 
 
 def _reached(fleet: Fleet, *scopes: str | None) -> set[int]:
@@ -73,9 +72,9 @@ def _spans(choice: Choice, job: str | None, fleet: Fleet, evidence: Evidence) ->
     chosen = {number: [choice.span] for number in _reached(fleet, choice.hosts, job)}
     warmup = timedelta(seconds=evidence.thresholds.warmup_seconds)
     for key, value in _wanted(choice, evidence).items():
-        lines = versions.timelines(key, evidence.history.read("changes"), evidence.settings, fleet)
-        running = versions.running(value, lines, fleet, warmup)
-        chosen = {number: versions.in_both(spans, running.get(number, [])) for number, spans in chosen.items()}
+        lines = timelines(key, evidence.history.read("changes"), evidence.settings, fleet)
+        ran_it = running(value, lines, fleet, warmup)
+        chosen = {number: in_both(spans, ran_it.get(number, [])) for number, spans in chosen.items()}
     return chosen
 
 

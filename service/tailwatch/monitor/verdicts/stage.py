@@ -13,10 +13,11 @@ from tailwatch.monitor.verdicts.plans import NEARBY, REGRESSIONS, WATCHES, Plan,
 from tailwatch_pipelines.history import ALWAYS, EARLIEST, LATEST, MINUTE, Span, floor_to, merge_spans
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.records import SAMPLE_RECORDS, RecordName
-from tailwatch_pipelines.regressions.changes import find_changes, stable_id
+from tailwatch_pipelines.regressions.changes import find_changes
 from tailwatch_pipelines.regressions.results import Change, Outcome, Period, Regression, Rollback, Verdict
 from tailwatch_pipelines.regressions.windows import INCIDENT_SLACK, LOOKS
 from tailwatch_pipelines.regressions.wording import PRECEDENCE
+from tailwatch_pipelines.wording import stable_id
 
 CHANGES = "changes"
 INCIDENTS_SEEN = "regressions/incidents_seen"
