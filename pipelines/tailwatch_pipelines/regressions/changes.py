@@ -71,7 +71,7 @@ def _order(change: Change) -> tuple[datetime, str]:
 
 
 def _switch_overs(settings: pl.DataFrame) -> list[Change]:
-    """One change for each device whose setting took another value. A benchmark's versions are its own affair."""
+    """One change for each device whose setting took another value. A benchmark run's versions are no change."""
     series = ["device", "key", "port"]
     moves = (
         settings.filter(pl.col("run").is_null())
@@ -98,7 +98,7 @@ def _switch_overs(settings: pl.DataFrame) -> list[Change]:
 
 
 def _rolling(changes: Sequence[Change], gap: timedelta) -> list[list[Change]]:
-    """Gather the changes that bring further names to the same version, until a pause or a second visit."""
+    """Group the changes to one version into rollouts. A long gap, or a name that changes again, starts a new one."""
     rollouts: list[list[Change]] = []
     under_way: dict[tuple[str, str | None], tuple[list[Change], set[str]]] = {}
     left: dict[tuple[str, str | None], set[str]] = {}

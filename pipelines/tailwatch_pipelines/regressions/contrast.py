@@ -25,7 +25,7 @@ SPEAKS_FOR: Mapping[Score, tuple[Percentile, ...]] = {
     "stalled": ("p95", "p99"),
 }
 MIN_BLOCKS = 4
-# A sample has stalled when it lies this far above p90. Rare stalls stand out there; at p95 they drown.
+# A sample has stalled when it lies this far above p90. A few stalls are too few to move the share above p95.
 STALL = math.log(1.25)
 
 

@@ -19,7 +19,7 @@ SAME_HOURS = 0.95
 # Controls of the same shape that disagree with each other widen it as unlike ones do.
 UNEVEN_IF_ALIKE = 0.5
 UNEVEN_IF_UNLIKE = 2.0
-# To accuse, the 95% interval is widened by this much, to about 99.5%: a fleet-wide shift gives every group a try.
+# To blame a change, the 95% interval is widened to about 99.5%: in a fleet-wide shift, any group could fail by chance.
 ACCUSING_WIDTH = 1.4
 
 

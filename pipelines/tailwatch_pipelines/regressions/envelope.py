@@ -14,7 +14,7 @@ OVERSHOOT = 0.8
 
 
 def _own_intervals(group: Group, *, unlike_too: bool = False) -> dict[Percentile, Interval]:
-    """Less what untouched groups of the same shape did."""
+    """The group's intervals, with the shift of untouched groups of the same shape divided out."""
     plain = {name: interval for name in PERCENTILES if (interval := group.interval(name))}
     control = group.control
     if not control or not (control.alike or unlike_too) or control.adjusted_ratios.get("p50", 1) < OVERSHOOT:

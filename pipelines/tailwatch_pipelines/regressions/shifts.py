@@ -46,11 +46,12 @@ def hourly_levels(levels: pl.DataFrame) -> pl.DataFrame:
 
 
 def lasting_steps(levels: pl.DataFrame, thresholds: RegressionThresholds) -> pl.DataFrame:
-    """From rows of LEVELS to rows of STEPS. Each job stands alone."""
+    """From rows of LEVELS to rows of STEPS."""
     found = []
     lasting = timedelta(minutes=thresholds.lasting_minutes)
+    levels = levels.sort("time")
     for column, effect in (("p50_us", thresholds.min_median_effect), ("p99_us", thresholds.min_tail_effect)):
-        for series in _drifting(levels.sort("time"), column, effect).partition_by(GROUP):
+        for series in _drifting(levels, column, effect).partition_by(GROUP):
             times, lasts = series["time"].to_list(), series["last"].to_list()
             steps = find_steps(series[column].to_numpy().astype(np.float64), effect - 1)
             for step in _lasting(steps, times, lasting, effect):

@@ -50,7 +50,7 @@ WINDOWS = {"cohort": INTEGER, "job": TEXT, "role": TEXT, "side": TEXT, "start": 
 @dataclass
 class Selection:
     windows: list[Window] = field(default_factory=list)
-    # Jobs, and a time of theirs that a fault spoilt.
+    # The time of each fault, for each job that it slowed.
     left_out: list[tuple[str, Span]] = field(default_factory=list)
     confounders: list[Confounder] = field(default_factory=list)
     # Jobs in which a fault of one link or host began with the change, each with its cause.
@@ -120,7 +120,7 @@ def around_change(
         undoing = other.rollback_of == change.id or change.rollback_of == other.id
         cut, together = _cut_short(limits, own, theirs, timedelta() if undoing else apart, warmup)
         tangled = together & exposures.keys()
-        # Controls that share the other change with the changed cohorts are what tells the two apart.
+        # Keep controls that got only the other change at that time: they show its effect by itself.
         for number in together if not announced or not tangled else ():
             del limits[number]
         if announced and (tangled or (cut & exposures.keys() and not undoing)):

@@ -23,6 +23,7 @@ from tailwatch_pipelines.executor import FrameFunction
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.history import EARLIEST, Span, Where, merge_spans
 from tailwatch_pipelines.records import REAL, RecordName
+from tailwatch_pipelines.regressions import samples
 from tailwatch_pipelines.signals import collectives
 from tailwatch_pipelines.signals.collectives import RANK_COLUMNS, RANK_SPREAD, TIMING_COLUMNS
 from tailwatch_pipelines.signals.samples import LOOKBACK, OBSERVED, epoch_us
@@ -99,6 +100,17 @@ def _summarise(tick: Tick, record: RecordName, summaries: list[Summary]) -> None
         for summary in summaries:
             reduced = tick.executor.by_key(summary.reduce, rows, "job").filter(span.holds())
             _replace(tick, summary.name, span, reduced, summary.expires_with_samples)
+
+
+def durations(tick: Tick, spans: Iterable[Span]) -> Iterator[tuple[Span, pl.DataFrame, pl.DataFrame]]:
+    """Piece by piece, the durations that verdicts are drawn from, and the rows of benchmark runs.
+
+    Verdicts ask for these once a minute, so they are not among the SUMMARIES that every turn renews.
+    """
+    for span in pieces(tick, "collectives", spans, "timings"):
+        rows = tick.history.read("collectives", span, columns=samples.COLLECTIVE_COLUMNS)
+        ranks = samples.as_ranks(rows, tick.history.read("timings", span, columns=samples.TIMING_COLUMNS))
+        yield span, tick.executor.by_key(samples.summarise, ranks, "job"), rows.drop_nulls("run")
 
 
 def _replace(tick: Tick, name: str, span: Span, rows: pl.DataFrame, expires_with_samples: bool) -> None:

@@ -1,8 +1,8 @@
-"""From a selection of cohorts and hours to a verdict, for changes and for comparisons on request alike."""
+"""Reads the samples of the selected cohorts and hours and judges them, for changes and for comparisons on request."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import islice
@@ -12,7 +12,8 @@ import polars as pl
 from tailwatch.monitor.verdicts import summaries
 from tailwatch.store.store import Store
 from tailwatch_pipelines.fabric.joined import JoinedHistory
-from tailwatch_pipelines.history import EARLIEST, MINUTE, Span, merge_spans
+from tailwatch_pipelines.fabric.model import Fabric
+from tailwatch_pipelines.history import EARLIEST, MINUTE, Span, floor_to, merge_spans
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.records import TEXT, TIME
 from tailwatch_pipelines.regressions import differences, samples
@@ -34,6 +35,7 @@ RATE_SPAN = timedelta(minutes=5)
 RATE_DEVICES = 16
 # A restart shows as a gap in a job's samples, so they are looked at from this far back.
 LONGEST_REBOOT = timedelta(hours=1)
+DAY = timedelta(days=1)
 
 Runs = tuple[pl.DataFrame, pl.DataFrame]
 
@@ -57,14 +59,19 @@ class Evidence:
     store: Store
     history: JoinedHistory
     thresholds: RegressionThresholds
+    _fleets: dict[tuple[Span, Fabric], Fleet] = field(default_factory=dict)
 
     @cached_property
     def settings(self) -> pl.DataFrame:
         return self.history.read("settings")
 
     def fleet(self, span: Span, cabled_at: datetime) -> Fleet:
-        cohorts = cohorts_of(summaries.cohorts_in(self.store, span), self.history.tenancies(span))
-        return Fleet(cohorts, self.history.fabric(cabled_at), set(self.history.names()["device"]))
+        """The cohorts of whole days, so that one day's changes share them."""
+        days, fabric = Span(floor_to(span.start, DAY), floor_to(span.end, DAY) + DAY), self.history.fabric(cabled_at)
+        if (days, fabric) not in self._fleets:
+            cohorts = cohorts_of(summaries.cohorts_in(self.store, days), self.history.tenancies(days))
+            self._fleets = {(days, fabric): Fleet(cohorts, fabric, set(self.history.names()["device"]))}
+        return self._fleets[days, fabric]
 
     def incidents(self, span: Span) -> list[Incident]:
         return self.store.results.overlapping("incidents", Incident, span)

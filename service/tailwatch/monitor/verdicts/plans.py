@@ -115,7 +115,7 @@ class Plan:
 
     @cached_property
     def depends_on(self) -> Span:
-        """A side that is not full would take in any data within reach."""
+        """The data time that bears on the verdict. A side that lacks minutes would use any within `reach_hours`."""
         first, sides = self._undone_sides or self._sides, self._sides
         return Span(
             first.before.start

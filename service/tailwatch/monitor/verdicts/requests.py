@@ -35,7 +35,7 @@ def compare_stored(evidence: Evidence, before: Choice, after: Choice, job: str |
     fleet = evidence.fleet(hull, after.span.end)
     ran = summaries.cohort_spans(evidence.store, hull)
     old, new = (_spans(choice, job, fleet, evidence) for choice in (before, after))
-    shared = {number for number in old.keys() & new.keys() if in_both(old[number], new[number])}
+    shared = {number for number in old.keys() & new.keys() & ran.keys() if in_both(old[number], new[number])}
     if shared and (before.hosts, before.versions) == (after.hosts, after.versions):
         raise InputError("the two periods overlap; end the first before the second begins")
     sides: list[tuple[Literal["before", "after"], dict[int, list[Span]]]] = [("before", old), ("after", new)]
@@ -43,7 +43,7 @@ def compare_stored(evidence: Evidence, before: Choice, after: Choice, job: str |
         [
             Window(number, fleet.cohorts[number].job, "changed", side, span.start, span.end)
             for side, chosen in sides
-            for number in sorted(chosen.keys() - shared)
+            for number in sorted((chosen.keys() & ran.keys()) - shared)
             for span in in_both(chosen[number], [ran[number]])
         ]
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from functools import partial
 
 import polars as pl
 
@@ -30,7 +29,7 @@ def search(tick: Tick, changed: Sequence[Span]) -> None:
     hours = merge_spans(map(summaries.whole_hours, changed))
     for span in _finished(hours, tick.watermark, HOUR):
         summaries.refresh_hours(tick.store, span)
-    # Each hour of these was in reach of the search by slots, unless a gap or its few samples hid it.
+    # Keep only the steps that the search by slots cannot see: those across a long gap, or among too few samples.
     unseen = (pl.col("time") - pl.col("since") > context) | (pl.col("slots") * (context / HOUR) < MIN_ROWS)
     for tile, known in _tiles(hours, tick.watermark, HOUR, HOURLY_TILE, HOURLY_CONTEXT):
         _keep(tick, tile, _steps(tick, summaries.HOURLY_LEVELS, known).filter(unseen), "slow-shift")
@@ -43,7 +42,7 @@ def _finished(changed: Sequence[Span], watermark: datetime, step: timedelta) -> 
 def _tiles(
     changed: Sequence[Span], watermark: datetime, step: timedelta, tile: timedelta, context: timedelta
 ) -> list[tuple[Span, Span]]:
-    """The tiles that can see a change, each with the span to search for it."""
+    """Each tile whose context holds changed data, with the span to search for that tile's shifts."""
     end, starts = floor_to(watermark, step), set()
     for span in merge_spans(span.widened(context, context) for span in _finished(changed, watermark, step)):
         first = floor_to(span.start, tile)
@@ -57,9 +56,7 @@ def _steps(tick: Tick, name: str, span: Span) -> pl.DataFrame:
     thresholds = tick.settings.regressions
     levels = tick.store.summaries.read(name, shifts.LEVELS, span)
     levels = levels.filter(~is_pause("op", thresholds.ignored_timings))
-    if levels.is_empty():
-        return pl.DataFrame(schema=shifts.STEPS)
-    return tick.executor.by_key(partial(shifts.lasting_steps, thresholds=thresholds), levels, "job")
+    return shifts.lasting_steps(levels, thresholds)
 
 
 def _keep(tick: Tick, tile: Span, steps: pl.DataFrame, kind: str) -> None:

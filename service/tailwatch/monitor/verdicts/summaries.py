@@ -5,8 +5,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from tailwatch.monitor import rollups
-from tailwatch.monitor.pieces import pieces
+from tailwatch.monitor import derive, rollups
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
 from tailwatch_pipelines.history import HOUR, MINUTE, Span, extent_of, floor_to, merge_spans
@@ -32,8 +31,8 @@ def refresh(tick: Tick) -> list[Span]:
     changed = merge_spans([*tick.changed.get("collectives", []), *tick.changed.get("timings", []), *_renamed(tick)])
     # A trickle of sparse samples is cheaper in one piece than minute by minute.
     spans = merge_spans(changed, gap=HOUR if len(changed) > 60 else timedelta())
-    for piece in pieces(tick, "collectives", spans, "timings"):
-        _summarise(tick, piece)
+    for span, summary, runs in derive.durations(tick, spans):
+        _store(tick.store, span, summary.sort("time"), runs)
     return changed
 
 
@@ -58,19 +57,16 @@ def _renamed(tick: Tick) -> Iterator[Span]:
             yield from (Span(minute, minute + MINUTE) for minute in guessed["time"].unique())
 
 
-def _summarise(tick: Tick, span: Span) -> None:
-    store = tick.store
-    collectives = tick.history.read("collectives", span, columns=samples.COLLECTIVE_COLUMNS)
-    ranks = samples.as_ranks(collectives, tick.history.read("timings", span, columns=samples.TIMING_COLUMNS))
-    summary, is_slot = tick.executor.by_key(samples.summarise, ranks, "job").sort("time"), pl.col("bin").is_not_null()
+def _store(store: Store, span: Span, summary: pl.DataFrame, runs: pl.DataFrame) -> None:
+    is_slot = pl.col("bin").is_not_null()
     slots, cohorts = summary.filter(is_slot)[list(samples.SAMPLES)], summary.filter(~is_slot)[list(samples.COHORTS)]
     # Slots last as long as the samples. After that the rollups' minutes stand in for them.
     keep, expired = timedelta(days=store.options.raw_days), store.expired_through()
     store.summaries.replace(SAMPLES, span, slots, keep)
     store.summaries.replace(SLOT_LEVELS, span, shifts.slot_levels(slots), keep)
     store.summaries.replace(COHORTS, span, cohorts, written_after=expired)
-    if collectives["run"].count():
-        runs = collectives.drop_nulls("run").with_columns(samples.algorithm()).select(*RUNS_SCHEMA)
+    if runs.height:
+        runs = runs.with_columns(samples.algorithm()).select(*RUNS_SCHEMA)
         store.summaries.replace(RUNS, span, runs, written_after=expired)
 
 
