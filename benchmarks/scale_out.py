@@ -75,9 +75,9 @@ def _costs(folder, broker, s3, gpus):
     show("the service", service)
     show("the S3 server, besides", server)
     with open_service(folder / "stages", archive=archive) as heir:
-        heir.keeper.attach(take_over=True)
+        heir.archive.attach(take_over=True)
         show("the service's following alone", _spent(lambda: _follow_all(heir, rows)))
-        show("its compaction alone", _spent(lambda: (seal_everything(heir.store), heir.keeper.publish())))
+        show("its compaction alone", _spent(lambda: (seal_everything(heir.store), heir.archive.publish())))
         with heir.store.database.reading() as session:
             sealed_bytes = session.value("SELECT sum(bytes) FROM segments")
     show(f"its analysis alone, {TURN_SECONDS} s a turn", _analysis_seconds(folder / "local", turns)[0])
@@ -121,7 +121,7 @@ def _seconds_to_take_in(broker, topic, messages, rows, server, pids):
 
 def _follow_all(service, rows):
     while not rows.items() <= service.store.row_counts().items():
-        service.keeper.follow()
+        service.archive.follow()
         require(not service.problems(), service.problems())
 
 

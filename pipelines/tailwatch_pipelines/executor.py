@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import polars as pl
 
@@ -15,21 +15,19 @@ Result = TypeVar("Result")
 ROWS_A_SHARE = 400_000
 
 
-class Executor(Protocol):
+class Executor:
+    """Runs in this process. The one for Ray overrides `map`."""
+
     def map(self, function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame, key: str) -> list[Result]:
         """Apply a picklable function that treats each value of `key` by itself. Gives a result for each share."""
+        if frame.height <= ROWS_A_SHARE:
+            return [function(frame)]
+        return [function(share) for share in split_by_key(frame, key, math.ceil(frame.height / ROWS_A_SHARE))]
 
     def by_key(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> pl.DataFrame:
         """The same, stacked. Row order is not kept."""
         # A function may leave out the columns that its share does not report.
         return pl.concat(self.map(function, frame, key), how="diagonal_relaxed")
-
-
-class LocalExecutor(Executor):
-    def map(self, function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame, key: str) -> list[Result]:
-        if frame.height <= ROWS_A_SHARE:
-            return [function(frame)]
-        return [function(share) for share in split_by_key(frame, key, math.ceil(frame.height / ROWS_A_SHARE))]
 
 
 def split_by_key(frame: pl.DataFrame, key: str, count: int) -> Iterator[pl.DataFrame]:

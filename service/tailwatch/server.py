@@ -5,13 +5,13 @@ import gc
 import platform
 import socket
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 
 import structlog
 import uvicorn
 
 from tailwatch.api.access import check_exposure
 from tailwatch.api.app import create_app
-from tailwatch.archive.keeper import Keeper
 from tailwatch.clock import Clock, utc_now
 from tailwatch.config import Settings, mistyped_variables
 from tailwatch.errors import ArchiveError
@@ -38,8 +38,10 @@ def serve(
     configure_logging(settings.log_level)
     _reuse_freed_memory()
     with _listen(settings) as listener, Service(settings, clock) as service:
-        if service.keeper:
-            _attach(service.keeper, take_over)
+        if service.archive:
+            # Another store's archive stops the start. An outage does not, since recent rows can still be served.
+            with nullcontext() if take_over else suppress(ArchiveError):
+                service.archive.attach(take_over)
         config = uvicorn.Config(
             create_app(service, {**background_tasks(service), **(extra_tasks or {})}),
             log_config=None,
@@ -62,7 +64,7 @@ def background_tasks(service: Service) -> dict[str, Task]:
     return {
         "monitor": repeating(service.monitor.tick, settings.tick_seconds),
         "housekeeping": repeating(service.housekeeping.run, settings.housekeeping_seconds),
-        **({"archive": repeating(service.keeper.follow, settings.archive.poll_seconds)} if service.keeper else {}),
+        **({"archive": repeating(service.archive.follow, settings.archive.poll_seconds)} if service.archive else {}),
         **({"grafana": provision_at_start} if settings.grafana.url else {}),
         **transport_tasks(settings),
         **alert_tasks(settings),
@@ -74,15 +76,6 @@ def _reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, mib in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, mib * 2**20)
-
-
-def _attach(keeper: Keeper, take_over: bool) -> None:
-    """Another store's archive stops the start. An outage does not, since recent rows can still be served."""
-    try:
-        keeper.attach(take_over)
-    except ArchiveError:
-        if take_over:
-            raise
 
 
 class _Server(uvicorn.Server):

@@ -1,21 +1,22 @@
 """The store, the way in and the monitor, put together."""
 
 from collections.abc import Callable
-from typing import Self
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Self
 
-from tailwatch.archive.bucket import open_bucket
-from tailwatch.archive.keeper import Keeper
 from tailwatch.clock import Clock, utc_now
 from tailwatch.config import Settings
-from tailwatch.fanout.executor import RayExecutor
 from tailwatch.health import Health
 from tailwatch.ingest.ingestor import Ingestor
 from tailwatch.monitor.housekeeping import Housekeeping
 from tailwatch.monitor.monitor import Monitor
 from tailwatch.store.store import ARCHIVE_CLAIM, Store
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.executor import LocalExecutor
+from tailwatch_pipelines.executor import Executor
 from tailwatch_pipelines.fabric.joined import JoinCache, JoinedHistory
+
+if TYPE_CHECKING:
+    from tailwatch.archive.owner import ArchiveOwner
 
 
 class Service:
@@ -26,26 +27,44 @@ class Service:
         self.clock = clock
         self.started = clock()
         self.health = Health()
-        self.bucket = open_bucket(settings.archive) if settings.archive.url else None
-        self.store = Store(settings.data, settings.store, clock, self.bucket, temporary=temporary)
-        try:
-            if self.bucket is None and self.store.state.get(ARCHIVE_CLAIM):
-                raise InputError(f"{settings.data} keeps its samples in an archive; name it as archive.url")
-            self._ray = RayExecutor(settings.ray, self.health) if settings.executor == "ray" else None
-        except BaseException:
-            self.store.close()
-            raise
-        self.keeper = Keeper(self.store, self.bucket, self.health) if self.bucket else None
-        self._joins = JoinCache()
-        self.ingestor = Ingestor(self.store.append, settings, clock)
-        self.monitor = Monitor(self.store, self.history, settings, self._ray or LocalExecutor(), self.health)
-        self.housekeeping = Housekeeping(self.store, self.monitor, self.keeper)
         # Each running transport's figures, by its name, for the status route.
         self.transports: dict[str, Callable[[], object]] = {}
-        if self.keeper:
-            self.transports["archive"] = self.keeper.figures
-        if self._ray:
-            self.transports["ray"] = self._ray.figures
+        self.archive: ArchiveOwner | None = None
+        with ExitStack() as opened:
+            self.store = self._open_store(opened, temporary)
+            executor = self._open_executor(opened)
+            self._opened = opened.pop_all()
+        self._joins = JoinCache()
+        self.ingestor = Ingestor(self.store.append, settings, clock)
+        self.monitor = Monitor(self.store, self.history, settings, executor, self.health)
+        self.housekeeping = Housekeeping(self.store, self.monitor, self.archive)
+
+    def _open_store(self, opened: ExitStack, temporary: bool) -> Store:
+        """The archive and Ray are imported only where the settings ask for them."""
+        settings = self.settings
+        if not settings.archive.url:
+            store = opened.enter_context(closing(Store(settings.data, settings.store, self.clock, temporary=temporary)))
+            if store.state.get(ARCHIVE_CLAIM):
+                raise InputError(f"{settings.data} keeps its samples in an archive; name it as archive.url")
+            return store
+        from tailwatch.archive.bucket import open_bucket
+        from tailwatch.archive.owner import ArchiveOwner
+
+        bucket = open_bucket(settings.archive)
+        store = Store(settings.data, settings.store, self.clock, bucket, temporary=temporary)
+        opened.callback(store.close)
+        self.archive = ArchiveOwner(store, bucket, self.health)
+        self.transports["archive"] = self.archive.figures
+        return store
+
+    def _open_executor(self, opened: ExitStack) -> Executor:
+        if self.settings.executor != "ray":
+            return Executor()
+        from tailwatch.ray_executor import RayExecutor
+
+        executor = opened.enter_context(closing(RayExecutor(self.settings.ray, self.health)))
+        self.transports["ray"] = executor.figures
+        return executor
 
     def history(self) -> JoinedHistory:
         """The stored rows, with names resolved and jobs and GPUs filled in."""
@@ -58,9 +77,7 @@ class Service:
     def close(self) -> None:
         self.ingestor.close()
         with self.monitor.turn:
-            self.store.close()
-            if self._ray:
-                self._ray.close()
+            self._opened.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 
 import structlog
+from tenacity import AsyncRetrying, wait_exponential
 
 from tailwatch.service import Service
 
@@ -47,19 +48,18 @@ def repeating(chore: Callable[[], None], seconds: float) -> Task:
 
 
 async def _keep_running(service: Service, name: str, task: Task) -> None:
-    loop, part, pause = asyncio.get_running_loop(), f"task {name}", FIRST_RETRY_SECONDS
-    while True:
+    loop, part = asyncio.get_running_loop(), f"task {name}"
+    async for attempt in AsyncRetrying(wait=wait_exponential(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)):
         recovery = loop.call_later(RECOVERED_AFTER_SECONDS, service.health.report, part, None)
-        try:
-            await task(service)
-        except Exception as error:
-            lasted = loop.time() >= recovery.when()
-            pause = FIRST_RETRY_SECONDS if lasted else min(pause * 2, LONGEST_RETRY_SECONDS)
-            if service.health.report(part, f"{type(error).__name__}: {error}"):
-                log.exception("task failed and will be restarted", task=name)
-        else:
-            service.health.report(part, None)
-            return
-        finally:
-            recovery.cancel()
-        await asyncio.sleep(pause)
+        with attempt:
+            try:
+                await task(service)
+            except Exception as error:
+                if loop.time() >= recovery.when():
+                    attempt.retry_state.attempt_number = 1
+                if service.health.report(part, f"{type(error).__name__}: {error}"):
+                    log.exception("task failed and will be restarted", task=name)
+                raise
+            finally:
+                recovery.cancel()
+    service.health.report(part, None)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 import structlog
+from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from tailwatch.archive.bucket import Bucket, open_bucket, own_group, prepare
 from tailwatch.archive.commits import CommitLog, FencedError, Positions
@@ -46,20 +47,20 @@ async def _until_signalled(settings: Settings, bucket: Bucket) -> None:
 
 
 async def consume(settings: Settings, bucket: Bucket) -> None:
-    sink = ArchiveSink(settings, bucket)
-    consumer = None
+    sink, pause = ArchiveSink(settings, bucket), wait_fixed(settings.kafka.refresh_seconds)
+
+    @retry(retry=retry_if_exception_type(ArchiveError), wait=pause)
+    async def open_and_read() -> None:
+        group = await sink.open()
+        log.info("working", archive=bucket.url, group=group, topics=settings.kafka.topics)
+        # It logs its own problems, and a worker has no other place to show them.
+        await Consumer(settings.kafka, sink, lambda problem: None, group).run()
+
     while True:
         try:
-            group = await sink.open()
-            if consumer is None:
-                # It logs its own problems, and a worker has no other place to show them.
-                consumer = Consumer(settings.kafka, sink, lambda problem: None, group)
-                log.info("working", archive=bucket.url, group=group, topics=settings.kafka.topics)
-            await consumer.run()
+            await open_and_read()
         except FencedError as error:
             log.warning("a batch was dropped, and reading resumes at the archive's offsets", reason=str(error))
-        except ArchiveError:
-            await asyncio.sleep(settings.kafka.refresh_seconds)
 
 
 class ArchiveSink:

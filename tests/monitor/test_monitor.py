@@ -5,7 +5,7 @@ from polars.testing import assert_frame_equal
 from tailwatch.demo.simulator import Fabric, Fault, Scenario, Simulator, steady_jobs
 from tailwatch.monitor import rollups
 from tailwatch.monitor.monitor import Monitor, Stage
-from tailwatch_pipelines.executor import LocalExecutor
+from tailwatch_pipelines.executor import Executor
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.results import Incident
 from tests.support.rows import at, collectives, ordered, ports
@@ -14,7 +14,7 @@ from tests.support.service import SetClock, open_service, store_records
 
 def monitor_of(service, update):
     stages = [Stage("probe", update, share=1000)]
-    return Monitor(service.store, service.history, service.settings, LocalExecutor(), service.health, stages)
+    return Monitor(service.store, service.history, service.settings, Executor(), service.health, stages)
 
 
 def port_rollups(service):

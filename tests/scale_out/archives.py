@@ -18,7 +18,7 @@ def commit(archive, *batches, **records):
 
 
 def follow(service):
-    service.keeper.follow()
+    service.archive.follow()
     assert not service.problems()
 
 

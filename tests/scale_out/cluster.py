@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from tailwatch.fanout.executor import private_environment
+from tailwatch.ray_executor import private_environment
 from tests.support.programs import free_port, running, wait_for
 from tests.support.service import TAILWATCH
 

@@ -13,10 +13,10 @@ from polars.testing import assert_frame_equal
 
 from tailwatch.analysis import analysis_of
 from tailwatch.config import Settings
-from tailwatch.fanout.executor import RayExecutor
 from tailwatch.health import Health
 from tailwatch.offline import loaded
 from tailwatch.options import RayOptions
+from tailwatch.ray_executor import RayExecutor
 from tailwatch_pipelines.records import RECORDS
 from tests.scale_out.cluster import ray_cluster
 from tests.scale_out.deployment import ONE_THREAD, deployed, wait_for

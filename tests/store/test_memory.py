@@ -8,7 +8,7 @@ from pydantic import AwareDatetime, BaseModel
 
 from tailwatch.monitor.monitor import Monitor, Stage
 from tailwatch.store.sealing import seal_everything
-from tailwatch_pipelines.executor import LocalExecutor
+from tailwatch_pipelines.executor import Executor
 from tailwatch_pipelines.history import Span, merge_spans
 from tailwatch_pipelines.records import INTEGER, TIME
 from tests.support.rows import at, ports
@@ -26,7 +26,7 @@ class Item(BaseModel):
 
 @pytest.fixture(autouse=True)
 def _little_memory(monkeypatch):
-    monkeypatch.setattr("tailwatch.store.store.CELLS_IN_MEMORY", 30 * 40)
+    monkeypatch.setattr("tailwatch.store.rows.CELLS_IN_MEMORY", 30 * 40)
     monkeypatch.setattr("tailwatch.store.summaries.CELLS_IN_MEMORY", 3 * 40)
     monkeypatch.setattr("tailwatch.store.results.ITEMS_IN_MEMORY", 3)
 
@@ -38,7 +38,7 @@ def some_span(draw, around):
 
 def monitor_of(service, update):
     stages = [Stage("probe", update, share=1000, urgent=True)]
-    return Monitor(service.store, service.history, service.settings, LocalExecutor(), service.health, stages)
+    return Monitor(service.store, service.history, service.settings, Executor(), service.health, stages)
 
 
 def test_samples_read_the_same_through_trimming_sealing_and_restarts(tmp_path):

@@ -15,7 +15,7 @@ from tailwatch.errors import ArchiveError
 from tailwatch.extras import require_scale_extra
 from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
-from tailwatch.store.shelf import LocalShelf, Shelf, sync_folder
+from tailwatch.store.files import FileStore, LocalFiles, sync_folder
 from tailwatch_pipelines.errors import InputError
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ FORMAT_FILE = "tailwatch-archive.json"
 INCOMING = "incoming"
 
 
-class Bucket(Shelf, Protocol):
+class Bucket(FileStore, Protocol):
     """Every method raises ArchiveError during an outage."""
 
     url: str
@@ -88,7 +88,7 @@ class FolderBucket:
     def __init__(self, folder: Path) -> None:
         self.url = str(folder)
         self._folder = folder
-        self._shelf = LocalShelf(folder)
+        self._files = LocalFiles(folder)
         self._was_there = False
 
     def holds_files(self) -> bool:
@@ -97,7 +97,7 @@ class FolderBucket:
 
     def write(self, name: str, fill: Callable[[BinaryIO], object]) -> int:
         with self._reaching():
-            return self._shelf.write(name, fill)
+            return self._files.write(name, fill)
 
     def create(self, name: str, data: bytes) -> bool:
         draft, path = f"{INCOMING}/{uuid.uuid4().hex}.draft", self._folder / name
@@ -110,7 +110,7 @@ class FolderBucket:
             except FileExistsError:
                 return False
             finally:
-                self._shelf.delete([draft])
+                self._files.delete([draft])
             for folder in {path.parent, self._folder}:
                 sync_folder(folder)
         return True
@@ -135,16 +135,16 @@ class FolderBucket:
 
     @contextmanager
     def scanning(self, names: Sequence[str], schema: Schema) -> Iterator[pl.LazyFrame]:
-        with self._reaching(), self._shelf.scanning(names, schema) as rows:
+        with self._reaching(), self._files.scanning(names, schema) as rows:
             yield rows
 
     def names(self, folder: str) -> list[str]:
         with self._reaching():
-            return self._shelf.names(folder)
+            return self._files.names(folder)
 
     def delete(self, names: Sequence[str]) -> None:
         with self._reaching():
-            self._shelf.delete(names)
+            self._files.delete(names)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

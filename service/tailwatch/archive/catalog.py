@@ -12,12 +12,14 @@ from typing import BinaryIO
 import msgspec
 import polars as pl
 
-from tailwatch.archive.bucket import Bucket
-from tailwatch.archive.commits import number_of, numbered
-from tailwatch.archive.follower import FOLLOWED, HOUR_US, UNSEALED, Unsealed
+from tailwatch.archive.bucket import Bucket, is_archive
+from tailwatch.archive.commits import CommitLog, number_of, numbered
+from tailwatch.archive.follower import FOLLOWED, HOUR_US, UNSEALED, Follower, Unsealed
 from tailwatch.errors import ArchiveError
 from tailwatch.store.batch import Batch
+from tailwatch.store.recent import INSTANT
 from tailwatch.store.store import Store
+from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import ALWAYS, LATEST, Span
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS
 
@@ -133,7 +135,7 @@ def _sources(path: Path, end: datetime) -> pl.DataFrame:
     sources = pl.read_parquet(path, glob=False)
     if end == LATEST:
         return sources
-    return sources.with_columns(pl.col("latest", "latest_believed").clip(upper_bound=end - timedelta(microseconds=1)))
+    return sources.with_columns(pl.col("latest", "latest_believed").clip(upper_bound=end - INSTANT))
 
 
 @contextmanager
@@ -143,3 +145,22 @@ def _scratch(store: Store) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder)
+
+
+def load_history(store: Store, bucket: Bucket, span: Span) -> None:
+    """Give a temporary store an archive's rows in the whole hours of `span`. Nothing is written to the archive."""
+    if not is_archive(bucket):
+        raise InputError(f"{bucket.url} holds no archive")
+    hours = Span(_hour_of(span.start), _hour_of(span.end - INSTANT) + timedelta(hours=1))
+    if catalog := newest_catalog(bucket):
+        adopt(store, bucket, catalog, hours)
+    follower, (newest, _) = Follower(store, bucket, hours), CommitLog(bucket).newest()
+    while follower.follow() and follower.followed < newest:
+        continue
+    latest = newest_catalog(bucket)
+    if follower.followed < newest or (latest and latest.through > (catalog.through if catalog else 0)):
+        raise ArchiveError(f"{bucket.url} was compacted while its newest files were being read; try again")
+
+
+def _hour_of(time: datetime) -> datetime:
+    return time.replace(minute=0, second=0, microsecond=0)

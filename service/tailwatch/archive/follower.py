@@ -9,8 +9,7 @@ import msgspec
 import polars as pl
 
 from tailwatch.archive.bucket import Bucket
-from tailwatch.archive.commits import LONGEST_COMMIT, PARALLEL_REQUESTS, Commit, CommitLog
-from tailwatch.archive.parts import read_part
+from tailwatch.archive.commits import LONGEST_COMMIT, PARALLEL_REQUESTS, Commit, CommitLog, read_part
 from tailwatch.errors import OverloadedError
 from tailwatch.store.batch import Batch
 from tailwatch.store.rejects import to_store

@@ -14,7 +14,7 @@ from obstore.store import S3Store
 from tailwatch.errors import ArchiveError
 from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
-from tailwatch.store.shelf import scan_parquet
+from tailwatch.store.files import scan_parquet
 
 # Enough for a stray 503. Longer trouble is an outage, which the callers report and wait out.
 RETRIES = 2

@@ -160,7 +160,7 @@ def archive(data: flags.Data = None, archive: flags.Archive = None, config: flag
     Example: `tailwatch archive --data /var/lib/tailwatch --archive s3://telemetry/tailwatch`
     """
     from tailwatch.archive.bucket import open_bucket
-    from tailwatch.archive.moving import move_store
+    from tailwatch.archive.owner import move_store
 
     settings = flags.settings(config, data=data, archive={"url": archive})
     bucket = open_bucket(settings.archive)

@@ -12,14 +12,18 @@ import polars as pl
 from tailwatch.alerts import telemetry
 from tailwatch.alerts.freshness import Freshness
 from tailwatch.alerts.groups import FINDINGS, Grouping, Member, finding_member, regrouped
-from tailwatch.alerts.ledger import INSTANT, Ledger
+from tailwatch.alerts.incidents import incident_alerts
+from tailwatch.alerts.ledger import ALERTS, INSTANT, Ledger
 from tailwatch.alerts.model import Alert
 from tailwatch.alerts.outbox import Outbox
-from tailwatch.monitor import raising
+from tailwatch.alerts.ports import End, Surroundings, port_alerts
+from tailwatch.alerts.regressions import regression_alert
+from tailwatch.alerts.wording import alert_id, linked
 from tailwatch.monitor.tick import Tick
+from tailwatch.options import Kind
 from tailwatch.store.results import Item
 from tailwatch.store.store import Store
-from tailwatch_pipelines.history import EARLIEST, Span
+from tailwatch_pipelines.history import EARLIEST, LATEST, Span, merge_spans
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.regressions.results import Regression
 from tailwatch_pipelines.reports.results import Finding
@@ -28,6 +32,8 @@ CURSOR_KEY = "alerts/read_through"
 WATCHED = ("incidents", "events", "regressions", "findings")
 # How often the things that only time can change are looked at.
 REVIEW = timedelta(seconds=10)
+# Spans closer than this are read in one query.
+QUERY_GAP = timedelta(hours=1)
 
 
 def update(tick: Tick) -> None:
@@ -104,11 +110,9 @@ class _Watch:
             *([Span(tick.watermark, tick.watermark + INSTANT)] if moved_on else []),
         ]
         # First, because a crash after withdrawing an incident's alert would forget when that incident was.
-        raising.revise_ports(tick, spans, orphaned("port", "events"))
-        raising.revise_incidents(tick, incidents, orphans)
-        raising.revise_regressions(
-            tick, changed("regressions", Regression), orphaned("regression", "regressions"), firing
-        )
+        _revise_ports(tick, spans, orphaned("port", "events"))
+        _revise_incidents(tick, incidents, orphans)
+        _revise_regressions(tick, changed("regressions", Regression), orphaned("regression", "regressions"), firing)
         if "findings" in written:
             findings = tick.store.results.overlapping("findings", Finding)
             members = [finding_member(finding, tick.watermark) for finding in findings]
@@ -149,6 +153,90 @@ def _tenancies(tick: Tick, silent: pl.DataFrame, sources: pl.DataFrame, slack: t
 
 def _regroup(tick: Tick, grouping: Grouping, members: Iterable[Member], firing: Sequence[Alert], now: datetime) -> None:
     window, ledger = timedelta(seconds=tick.settings.alerts.group_seconds), Ledger(tick.store)
-    raising.record(
-        tick, regrouped(grouping, members, firing, now=now, window=window, exists=lambda id: bool(ledger.get([id])))
+    record(tick, regrouped(grouping, members, firing, now=now, window=window, exists=lambda id: bool(ledger.get([id]))))
+
+
+def record(tick: Tick, drafts: Sequence[Alert], known: Sequence[Alert] = ()) -> None:
+    """Store the drafts, and withdraw the known alerts that none of them continues."""
+    ledger, kept = Ledger(tick.store), {draft.id for draft in drafts}
+    ledger.save([linked(draft, tick.settings) for draft in drafts])
+    ledger.withdraw([alert for alert in known if alert.id not in kept and alert.members], tick.watermark)
+
+
+def _revise_incidents(tick: Tick, changed: Sequence[Incident], orphans: Sequence[Alert]) -> None:
+    ids = {incident.id for incident in changed}
+    nearby = _alerts_in(tick, "incident", map(period, changed))
+    moved = Ledger(tick.store).get(alert_id("incident", id) for id in ids).values()
+    own = {alert.id: alert for alert in [*nearby, *moved] if alert.incident_id in ids}
+    taken = {alert.id for alert in moved if alert.members}
+    record(tick, incident_alerts(changed, [*own.values(), *orphans], taken), orphans)
+
+
+def _revise_regressions(
+    tick: Tick, changed: Sequence[Regression], orphans: Sequence[Alert], firing: Sequence[Alert]
+) -> None:
+    lasts = timedelta(days=tick.settings.alerts.regression_days)
+    overdue = [alert.start for alert in firing if alert.kind == "regression" and alert.start + lasts <= tick.watermark]
+    times = [*(verdict.time for verdict in changed), *overdue]
+    # A verdict can undo those before it, and be undone by those after it.
+    reach = merge_spans(Span(time - lasts, time + INSTANT) for time in times)
+    around = _results_in(tick, "regressions", Regression, (span.widened(timedelta(), lasts) for span in reach))
+    verdicts = [verdict for verdict in around if any(span.start <= verdict.time < span.end for span in reach)]
+    drafts = [regression_alert(v, around, tick.watermark, lasts) for v in verdicts if v.verdict == "regression"]
+    known = Ledger(tick.store).get(alert_id("regression", verdict.id) for verdict in verdicts)
+    record(tick, drafts, [*known.values(), *orphans])
+
+
+def _revise_ports(tick: Tick, spans: Iterable[Span], orphans: Sequence[Alert]) -> None:
+    """Regroup the harmful events in `spans`, with the rest of the alerts that they are in."""
+    options = tick.settings.alerts
+    reach = timedelta(seconds=max(options.group_seconds, options.event_hold_seconds))
+    spans = [span.widened(reach, reach) for span in spans]
+    events = {event.id: event for event in _results_in(tick, "events", Event, spans) if event.harmful}
+    known = {alert.id: alert for alert in [*_alerts_in(tick, "port", spans), *orphans]}
+    others = {member for alert in known.values() for member in alert.members} - events.keys()
+    events |= {event.id: event for event in tick.store.results.among("events", Event, others)}
+    if not events and not known:
+        return
+    during = [period(event).widened(reach, reach) for event in events.values()]
+    around = Surroundings(
+        incidents=_results_in(tick, "incidents", Incident, during),
+        peers=_peers(tick, list(events.values())),
+        heard=_heard(tick, {event.device for event in events.values()}),
+        watermark=tick.watermark,
+        now=tick.now,
+        options=options,
     )
+    record(tick, port_alerts(list(events.values()), list(known.values()), around), list(known.values()))
+
+
+def period(item: Incident | Event | Alert) -> Span:
+    return Span(item.start, (item.end or LATEST) + INSTANT)
+
+
+def _results_in(tick: Tick, kind: str, model: type[Item], spans: Iterable[Span]) -> list[Item]:
+    found = (
+        item for span in merge_spans(spans, QUERY_GAP) for item in tick.store.results.overlapping(kind, model, span)
+    )
+    return list({vars(item)["id"]: item for item in found}.values())
+
+
+def _alerts_in(tick: Tick, kind: Kind, spans: Iterable[Span]) -> list[Alert]:
+    return [alert for alert in _results_in(tick, ALERTS, Alert, spans) if alert.kind == kind]
+
+
+def _peers(tick: Tick, events: Sequence[Event]) -> dict[End, End]:
+    peers = {
+        (event.device, event.port): tick.history.fabric(event.start).peer((event.device, event.port))
+        for event in events
+        if event.port
+    }
+    return {port: peer for port, peer in peers.items() if peer}
+
+
+def _heard(tick: Tick, devices: set[str]) -> dict[str, datetime]:
+    """By the names that events use, however the sources spell them."""
+    if not devices:
+        return {}
+    sources = tick.history.renamed(tick.store.sources.frame()).filter(pl.col("device").is_in(list(devices)))
+    return dict(sources.group_by("device").agg(pl.col("latest").max()).iter_rows())

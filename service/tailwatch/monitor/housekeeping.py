@@ -1,8 +1,8 @@
 """The chores that keep the store bounded: sealing, folding and retention."""
 
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-from tailwatch.archive.keeper import Keeper
 from tailwatch.monitor.monitor import Monitor
 from tailwatch.monitor.rollups import fold_port_rollups
 from tailwatch.store.journal import Place
@@ -10,12 +10,15 @@ from tailwatch.store.retention import Retention
 from tailwatch.store.sealing import seal_finished
 from tailwatch.store.store import Store
 
+if TYPE_CHECKING:
+    from tailwatch.archive.owner import ArchiveOwner
+
 
 class Housekeeping:
-    def __init__(self, store: Store, monitor: Monitor, keeper: Keeper | None = None) -> None:
+    def __init__(self, store: Store, monitor: Monitor, archive: "ArchiveOwner | None" = None) -> None:
         self._store = store
         self._monitor = monitor
-        self._keeper = keeper
+        self._archive = archive
         self._retention = Retention(store)
         self._opened = store.clock()
 
@@ -23,15 +26,10 @@ class Housekeeping:
         """Retention comes first: on a full disk it is the one chore that can still succeed."""
         store, analysed = self._store, self._monitor.analysed()
         self._retention.expire()
-        if self._keeper is None:
+        if self._archive is None:
             self._sweep_and_seal(analysed)
         else:
-            with self._keeper.upkeep():
-                # Publishing proves that the archive is still ours, and unlists expired files before they go.
-                self._keeper.attach()
-                self._keeper.publish()
-                self._sweep_and_seal(analysed)
-                self._keeper.publish()
+            self._archive.maintain(lambda: self._sweep_and_seal(analysed))
         with self._monitor.turn:
             fold_port_rollups(store)
             self._retention.merge_placements(analysed)

@@ -87,9 +87,9 @@ class Retention:
         store, now = self._store, self._store.clock()
         with store.database.snapshot() as session:
             listed = {path for (path,) in session.run("SELECT path FROM segments")}
-        unlisted = {name for name in store.shelf.names(segments.FOLDER) if name.endswith(".parquet")} - listed
+        unlisted = {name for name in store.files.names(segments.FOLDER) if name.endswith(".parquet")} - listed
         self._unlisted_since = {path: self._unlisted_since.get(path, now) for path in unlisted}
         urgent = shutil.disk_usage(store.folder).free < store.options.min_free_mb * 2**20
-        store.shelf.delete(
+        store.files.delete(
             [path for path, since in self._unlisted_since.items() if urgent or now - since >= SWEEP_AFTER]
         )

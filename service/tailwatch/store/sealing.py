@@ -68,10 +68,10 @@ def _seal_hour(store: Store, record: RecordName, hour: datetime, count: int) -> 
             rows = session.frame(f"SELECT {columns} {chosen}", hour, hour + HOUR)
         if rows.is_empty():
             continue
-        segment = segments.write(store.shelf, record, rows, store.clock())
+        segment = segments.write(store.files, record, rows, store.clock())
         with store.database.writing(alone=True) as session:
             if store.journal.touched.get((record, hour)) != touched:
-                store.shelf.delete([segment.path])
+                store.files.delete([segment.path])
                 return
             session.run(f"DELETE {chosen}", hour, hour + HOUR)
             session.run("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?, ?)", *astuple(segment))

@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from tailwatch.store.database import Session
-from tailwatch.store.shelf import Shelf
+from tailwatch.store.files import FileStore
 from tailwatch_pipelines.history import Span, Where, matching
 from tailwatch_pipelines.records import RECORDS, RecordName
 
@@ -65,14 +65,14 @@ def encode(record: RecordName, rows: pl.DataFrame, target: BinaryIO) -> None:
     )
 
 
-def write(shelf: Shelf, record: RecordName, rows: pl.DataFrame, now: datetime) -> Segment:
+def write(files: FileStore, record: RecordName, rows: pl.DataFrame, now: datetime) -> Segment:
     """The file is durable when this returns, ready to be listed."""
     first, last = rows.select(first=pl.col("time").min(), last=pl.col("time").max()).row(0)
     name = f"{FOLDER}/{record}/{first:%Y%m%dT%H}-{uuid.uuid4().hex}.parquet"
-    return Segment(name, record, first, last, rows.height, shelf.write(name, partial(encode, record, rows)), now)
+    return Segment(name, record, first, last, rows.height, files.write(name, partial(encode, record, rows)), now)
 
 
 @contextmanager
-def scanning(shelf: Shelf, segments: Sequence[Segment], span: Span, where: Where | None) -> Iterator[pl.LazyFrame]:
-    with shelf.scanning([segment.path for segment in segments], RECORDS[segments[0].record].schema) as rows:
+def scanning(files: FileStore, segments: Sequence[Segment], span: Span, where: Where | None) -> Iterator[pl.LazyFrame]:
+    with files.scanning([segment.path for segment in segments], RECORDS[segments[0].record].schema) as rows:
         yield rows.filter(span.holds(), *matching(where))

@@ -1,278 +1,90 @@
-"""The store's face: rows by record and time, wherever they lie."""
+"""The store: rows, the one path by which they enter, and everything that is derived from them."""
 
 import shutil
 import tempfile
-from collections.abc import Generator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import polars as pl
 
 from tailwatch.clock import Clock, utc_now
+from tailwatch.errors import OverloadedError
 from tailwatch.options import StoreOptions
-from tailwatch.store import segments
-from tailwatch.store.appending import append
 from tailwatch.store.batch import Batch
-from tailwatch.store.budget import check_rows, rows_allowed
-from tailwatch.store.database import Database, Session, in_utc, selection
+from tailwatch.store.database import Database
+from tailwatch.store.files import FileStore, LocalFiles
 from tailwatch.store.journal import Journal
-from tailwatch.store.layout import migrate
-from tailwatch.store.recent import EPOCH, INSTANT, Recent, micros_of, stacked
-from tailwatch.store.rejects import Rejects
+from tailwatch.store.recent import INSTANT
+from tailwatch.store.rejects import Rejects, StoredReject, to_store, write_rejects
 from tailwatch.store.results import Results
-from tailwatch.store.shelf import LocalShelf, Shelf
-from tailwatch.store.sources import Sources
+from tailwatch.store.rows import Rows
 from tailwatch.store.state import State
 from tailwatch.store.summaries import Summaries
-from tailwatch_pipelines.history import ALWAYS, EARLIEST, LATEST, Span, Where, matching, merge_spans
-from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records
+from tailwatch_pipelines.duplicates import SUBJECTS, changed_rows, named_by_file, new_rows, uncovered_placements
+from tailwatch_pipelines.formats.base import Context, Reject
+from tailwatch_pipelines.history import EARLIEST, Span
+from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records, concat_records
 
 EXPIRED_THROUGH = "retention/expired_through"
 # Present once the sealed files lie in an archive.
 ARCHIVE_CLAIM = "archive/claim"
 SCRATCH = "scratch"
-HOUR = timedelta(hours=1)
-STREAM_ROWS = 2**17
-# Of each record's newest samples: about 130 MB.
-CELLS_IN_MEMORY = 16_000_000
+# Possible repeats further apart than this are looked up separately, so one stray time does not reread days.
+LOOKUP_GAP = timedelta(minutes=10)
 
 
-@dataclass(frozen=True)
-class _Samples:
-    """What is known of one record's samples without asking the database."""
-
-    recent: Recent
-    # When sealed files hold rows, which `recent` lacks.
-    sealed: list[Span]
-    extent: Span | None
-
-    def split(self, span: Span) -> tuple[Span | None, Span]:
-        """The part of a span that must be read from disk, and the rest."""
-        ends = [one.end for one in self.sealed if one.start < span.end]
-        cut = min(max(span.start, self.recent.start, *ends[-1:]), span.end)
-        return Span(span.start, cut) if span.start < cut else None, Span(cut, span.end)
-
-
-class Store:
-    """Safe to use from any thread. Every method blocks, and a write is on disk when it returns.
-
-    The exception is what the monitor derives, inside `Database.deferring`.
-    """
+class Store(Rows):
+    """A write is on disk when it returns, except what the monitor derives inside `Database.deferring`."""
 
     def __init__(
         self,
         folder: Path,
         options: StoreOptions | None = None,
         clock: Clock = utc_now,
-        shelf: Shelf | None = None,
+        files: FileStore | None = None,
         *,
         temporary: bool = False,
     ) -> None:
         """A `temporary` store is deleted after use, so it writes samples only once they outgrow memory."""
-        self.temporary = temporary
-        self._unwritten = set(SAMPLE_RECORDS if temporary else ())
-        self.folder, self.options, self.clock = folder, options or StoreOptions(), clock
-        self.shelf = shelf or LocalShelf(folder)
+        self.folder, self.options, self.temporary = folder, options or StoreOptions(), temporary
         folder.mkdir(parents=True, exist_ok=True)
-        self.database = Database(folder, self.options.memory_mb, temporary=temporary)
+        database = Database(folder, self.options.memory_mb, temporary=temporary)
         try:
-            self._table_columns = migrate(self.database)
+            super().__init__(database, files or LocalFiles(folder), clock, temporary)
         except BaseException:
-            self.database.close()
+            database.close()
             raise
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
-        self.state = State(self.database)
-        self.journal = Journal(self.database, self.state)
-        self.sources = Sources(self.database, clock())
-        self.results = Results(self.database, clock, self.expired_through)
-        self.summaries = Summaries(self.database, clock)
-        self.rejects = Rejects(self.database)
-        # Cabling, placement, settings and changes are read whole at every turn, so they stay in memory.
-        self._descriptions: Records = {}
-        self._rewrites = dict.fromkeys(RECORDS, 0)
-        with self.database.snapshot() as session:
-            for name in RECORDS.keys() - SAMPLE_RECORDS:
-                self._descriptions[name] = RECORDS[name].conform(session.frame(f"FROM {name}"))
-        self._samples: dict[RecordName, _Samples] = {}
-        self.reload_samples()
+        self.state = State(database)
+        self.journal = Journal(database, self.state)
+        self.results = Results(database, clock, self.expired_through)
+        self.summaries = Summaries(database, clock)
+        self.rejects = Rejects(database)
 
     def append(self, batches: Sequence[Batch]) -> None:
-        append(self, batches)
+        """Commit batches in one transaction, leaving out what is already stored.
 
-    def insert(self, session: Session, record: RecordName, rows: pl.DataFrame) -> None:
-        """The caller holds the write lock, and calls `remember` after the commit."""
-        if record in self._unwritten:
-            recent = self._samples[record].recent
-            if recent.cells + rows.height * rows.width <= CELLS_IN_MEMORY:
-                return
-            rows = recent.read(ALWAYS).vstack(rows)
-            session.after_commit.append(lambda: self._unwritten.discard(record))
-        session.insert(record, rows[self._table_columns[record]])
-
-    def write_unwritten(self) -> None:
-        """Call it before asking the database itself for a temporary store's samples."""
-        for record in self._unwritten.copy():
-            with self.database.write_lock, self.database.writing(alone=True) as session:
-                if record in self._unwritten:
-                    session.insert(record, self._samples[record].recent.read(ALWAYS, self._table_columns[record]))
-                    self._unwritten.discard(record)
-
-    def remember(self, committed: Records) -> None:
-        """Take rows that are now on disk into memory. The caller holds the write lock."""
-        for name, rows in committed.items():
-            if name not in SAMPLE_RECORDS:
-                held = self._descriptions[name].vstack(rows)
-                self._descriptions[name] = held.rechunk() if held.n_chunks() > 1 + held.height // 20_000 else held
-                continue
-            samples, times = self._samples[name], micros_of(rows["time"])
-            first, last = EPOCH + int(times.min()) * INSTANT, EPOCH + int(times.max()) * INSTANT
-            known = samples.extent or Span(first, last)
-            extent = Span(min(known.start, first), max(known.end, last + INSTANT))
-            self._samples[name] = _Samples(samples.recent.plus(rows).trimmed(CELLS_IN_MEMORY), samples.sealed, extent)
-
-    def note_sealed(self, record: RecordName, hour: Span) -> None:
-        """Some of an hour's rows have moved to a sealed file. The caller holds the write lock."""
-        samples = self._samples[record]
-        sealed = merge_spans([*samples.sealed, hour])
-        self._samples[record] = replace(samples, recent=samples.recent.minus(hour), sealed=sealed)
-
-    def reload_samples(self) -> None:
-        """Needed after samples were deleted, or added other than by `append`."""
-        with self.database.write_lock, self.database.snapshot() as session:
-            latest = self.watermark()
-            for name in SAMPLE_RECORDS:
-                files = session.run("SELECT first, last FROM segments WHERE record = ?", name)
-                sealed = merge_spans((Span(first, last + INSTANT) for first, last in files), HOUR)
-                ((first, last),) = session.run(f"SELECT min(time), max(time) FROM {name}")
-                spans = [*sealed, *([Span(first, last + INSTANT)] if first else [])]
-                extent = Span(min(one.start for one in spans), max(one.end for one in spans)) if spans else None
-                recent = Recent(RECORDS[name].empty())
-                if first:
-                    start = (latest or EARLIEST) + INSTANT
-                    sql, params = selection(name, recent.empty.columns, Span(start, LATEST), None)
-                    recent = Recent(recent.empty, start).plus(session.frame(sql, *params)).trimmed(CELLS_IN_MEMORY)
-                self._samples[name] = _Samples(recent, sealed, extent)
-
-    def version(self, record: RecordName) -> tuple[int, int]:
-        """How often a description was rewritten, and its number of rows. Between rewrites, rows are appended."""
-        return self._rewrites[record], self._descriptions[record].height
-
-    def names_version(self) -> int:
-        return self.sources.version
-
-    def rewrite_placements(self, jobs: Sequence[str], rows: pl.DataFrame) -> None:
-        """Replace these jobs' placements with rows that mean the same, so nothing is analysed again."""
+        Rows past the limit on series move from their batch's `records` to its `rejects`.
+        """
+        _check_room(self)
+        now = self.clock()
         with self.database.write_lock:
-            with self.database.writing(alone=True) as session:
-                session.run("DELETE FROM placements WHERE job IN (SELECT unnest(?))", list(jobs))
-                self.insert(session, "placements", rows)
-            others = self._descriptions["placements"].filter(~pl.col("job").is_in(list(jobs)))
-            self._descriptions["placements"] = others.vstack(rows).rechunk()
-            self._rewrites["placements"] += 1
-
-    def read(
-        self,
-        record: RecordName,
-        span: Span = ALWAYS,
-        *,
-        columns: Sequence[str] | None = None,
-        where: Where | None = None,
-    ) -> pl.DataFrame:
-        if record not in SAMPLE_RECORDS:
-            rows, time = self._descriptions[record], RECORDS[record].time_column
-            conditions = [*([] if span == ALWAYS else [span.holds(time) | pl.col(time).is_null()]), *matching(where)]
-            rows = rows.filter(conditions) if conditions and rows.height else rows
-            return rows[list(columns)] if columns else rows
-        return self._read_samples(record, span, list(columns or RECORDS[record].schema), where)
-
-    def read_at(self, record: RecordName, span: Span, times: pl.Series, where: Where | None) -> pl.DataFrame:
-        """The samples at exactly these times, which all lie in `span`."""
-        return self._read_samples(record, span, list(RECORDS[record].schema), where, times)
-
-    def _read_samples(
-        self, record: RecordName, span: Span, columns: list[str], where: Where | None, times: pl.Series | None = None
-    ) -> pl.DataFrame:
-        samples, most = self._samples[record], rows_allowed() + 1
-        on_disk, in_memory = samples.split(span)
-        at_times = [] if times is None else [pl.col("time").is_in(times.implode())]
-        rows = samples.recent.read(in_memory, list(dict.fromkeys([*columns, *(where or ())])))
-        frames = [rows.filter(*matching(where), *at_times)[columns] if where or at_times else rows]
-        if on_disk:
-            sql, params = selection(record, columns, on_disk, where)
-            with self.database.snapshot() as session:
-                if times is not None:
-                    session.cursor.register("wanted", times.alias("time").to_frame().to_arrow())
-                    sql += " AND time IN (SELECT time FROM wanted)"
-                frames.insert(0, session.frame(f"{sql} LIMIT {most}", *params))
-                sealed = segments.listed(session, record, on_disk)
-            if sealed:
-                with self.scanning(sealed, on_disk, where) as older:
-                    frames.insert(0, older.filter(True, *at_times).select(columns).head(most).collect())
-        rows = stacked(frames)
-        check_rows(rows.height)
-        return rows
-
-    def stream(self, record: RecordName, span: Span = ALWAYS) -> Generator[pl.DataFrame]:
-        """Any number of rows, from one snapshot, in bounded memory."""
-        if record not in SAMPLE_RECORDS:
-            yield self.read(record, span)
-            return
-        self.write_unwritten()
-        with self.database.snapshot() as session:
-            for segment in reversed(segments.listed(session, record, span)):
-                with self.scanning([segment], span, None) as older:
-                    rows = older.collect()
-                yield from rows.iter_slices(STREAM_ROWS)
-            yield from self.stream_recent(session, record, span)
-
-    def stream_recent(self, session: Session, record: RecordName, span: Span = ALWAYS) -> Generator[pl.DataFrame]:
-        """The samples that are not sealed."""
-        sql, params = selection(record, list(RECORDS[record].schema), span, None)
-        for batch in session.cursor.sql(sql, params=params).to_arrow_reader(STREAM_ROWS):
-            yield in_utc(pl.DataFrame(batch))
-
-    def scanning(
-        self, sealed: Sequence[segments.Segment], span: Span, where: Where | None
-    ) -> AbstractContextManager[pl.LazyFrame]:
-        return segments.scanning(self.shelf, sealed, span, where)
-
-    def count(self, record: RecordName, span: Span) -> int:
-        """About how many samples lie in `span`, without reading them. Sealed ones are taken as evenly spread."""
-        samples = self._samples[record]
-        on_disk, in_memory = samples.split(span)
-        count = samples.recent.count(in_memory)
-        if on_disk is None:
-            return count
-        with self.database.snapshot() as session:
-            sql = f"SELECT count(*) FROM {record} WHERE time >= ? AND time < ?"
-            estimate = session.value(sql, on_disk.start, on_disk.end)
-            for segment in segments.listed(session, record, on_disk):
-                shared = Span(max(on_disk.start, segment.first), min(on_disk.end, segment.last))
-                estimate += segment.rows * (shared.seconds + 1) / (Span(segment.first, segment.last).seconds + 1)
-        return count + int(estimate)
-
-    def extent(self, record: RecordName) -> Span | None:
-        if record in SAMPLE_RECORDS:
-            return self._samples[record].extent
-        times = self._descriptions[record][RECORDS[record].time_column]
-        first, last = times.min(), times.max()
-        return Span(first, last + INSTANT) if isinstance(first, datetime) and isinstance(last, datetime) else None
-
-    def names(self) -> pl.DataFrame:
-        return self.sources.names()
-
-    def watermark(self) -> datetime | None:
-        return self.sources.watermark(self.clock())
-
-    def row_counts(self) -> dict[RecordName, int]:
-        tables = "".join(f" UNION ALL SELECT '{name}', count(*) FROM {name}" for name in SAMPLE_RECORDS)
-        sql = f"SELECT record, sum(rows) FROM (SELECT record, rows FROM segments{tables}) GROUP BY record"
-        with self.database.snapshot() as session:
-            counts = dict(session.run(sql))
-        counts |= {name: self.count(name, ALWAYS) for name in self._unwritten.copy()}
-        return {name: counts[name] if name in SAMPLE_RECORDS else self._descriptions[name].height for name in RECORDS}
+            unseen = _unseen(self, batches)
+            _refuse_excess_series(self, unseen, now)
+            news: Records = {}
+            for name, stacked in _without_unchanged(self, unseen).items():
+                incoming = stacked.rechunk()
+                if (rows := new_rows(RECORDS[name], incoming, _neighbours(self, name, incoming, now))).height:
+                    news[name] = rows
+            with self.journal.logging(news, now) as session:
+                for name, rows in news.items():
+                    self.insert(session, name, rows)
+                write_rejects(session, [reject for batch in batches for reject in batch.rejects], now)
+                self.state.write(session, {key: value for batch in batches for key, value in batch.state.items()})
+                if digests := [batch.digest for batch in unseen if batch.digest]:
+                    session.run("INSERT INTO documents SELECT unnest(?), ?", digests, now)
+            self.remember(news)
 
     def disk_bytes(self) -> int:
         """Blocks in use, since DuckDB reuses the ones it has freed but does not give them back."""
@@ -302,3 +114,88 @@ class Store:
                     self.sources.save(session)
         finally:
             self.database.close()
+
+
+def _check_room(store: Store) -> None:
+    free_mb = shutil.disk_usage(store.folder).free // 2**20
+    if free_mb < store.options.min_free_mb:
+        raise OverloadedError(f"the disk has {free_mb} MB free, under store.min_free_mb; free some space")
+
+
+def _unseen(store: Store, batches: Sequence[Batch]) -> list[Batch]:
+    digests = [batch.digest for batch in batches if batch.digest]
+    if not digests:
+        return list(batches)
+    with store.database.snapshot() as session:
+        sql = "SELECT digest FROM documents WHERE digest IN (SELECT unnest(?))"
+        seen = {digest for (digest,) in session.run(sql, digests)}
+    unseen = []
+    for batch in batches:
+        if batch.digest not in seen:
+            unseen.append(batch)
+        if batch.digest:
+            seen.add(batch.digest)
+    return unseen
+
+
+def _refuse_excess_series(store: Store, batches: Sequence[Batch], now: datetime) -> None:
+    arriving = sum(rows.height for batch in batches for rows in batch.records.values())
+    if len(store.sources) + arriving <= store.options.max_series:
+        return
+    for batch in batches:
+        for name in batch.records.keys() & SAMPLE_RECORDS:
+            rows = batch.records[name]
+            refused = store.sources.admit(name, rows, store.options.max_series) < 0
+            if refused.any():
+                batch.records = batch.records | {name: rows.filter(~refused)}
+                batch.rejects.append(_over_limit(batch, rows.filter(refused), now))
+
+
+def _over_limit(batch: Batch, rows: pl.DataFrame, now: datetime) -> StoredReject:
+    count = rows.height
+    reason = f"{count} rows name new ports or hosts past store.max_series; check the sender's labels, or raise it"
+    return to_store(Reject(batch.source, None, reason, rows.write_ndjson().encode()), Context(now), None, count)
+
+
+def _without_unchanged(store: Store, batches: Sequence[Batch]) -> Records:
+    """Observations are compared with each other too, so it does not matter which share a transaction."""
+    stated = concat_records(batch.records for batch in batches if not batch.observed)
+    observed = concat_records(batch.records for batch in batches if batch.observed)
+    for name in observed.keys() & SUBJECTS.keys():
+        known = store.read(name)
+        if name == "placements" and not observed[name]["end"].has_nulls():
+            # A placement that ended before these began can neither equal nor cover one of them.
+            known = known.filter((known["end"] >= observed[name]["start"].min()).fill_null(True))
+        known = pl.concat([known, stated[name]]) if name in stated else known
+        observed[name] = changed_rows(RECORDS[name], observed[name], known)
+        if name == "placements":
+            observed[name] = uncovered_placements(observed[name], known)
+    return concat_records([stated, observed])
+
+
+def _neighbours(store: Store, record: RecordName, rows: pl.DataFrame, now: datetime) -> pl.DataFrame:
+    """The stored rows that some of `rows` might repeat."""
+    if record not in SAMPLE_RECORDS:
+        times = rows[RECORDS[record].time_column]
+        first, last = times.min(), times.max()
+        if isinstance(first, datetime) and isinstance(last, datetime):
+            return store.read(record, Span(first, last + INSTANT))
+        # Rows without a time are part of every span.
+        return store.read(record, Span(EARLIEST, EARLIEST))
+    # Should the commit fail, a series' latest time stays too high, which only costs a look-up.
+    is_doubtful = store.sources.heard(record, rows, now)
+    if record == "timings":
+        # These may be stored under a guessed job, which is another series.
+        is_doubtful |= named_by_file(rows).to_numpy()
+    if not is_doubtful.any():
+        return rows.clear()
+    doubtful = rows.filter(is_doubtful)
+    owner = "device" if record == "ports" else "host"
+    time = pl.col("time")
+    runs = doubtful.select("time", owner).sort("time").group_by((time.diff() > LOOKUP_GAP).fill_null(False).cum_sum())
+    found = []
+    for _, run in runs:
+        span = Span(run["time"][0], run["time"][-1] + INSTANT)
+        where = None if run[owner].has_nulls() else {owner: run[owner].unique().to_list()}
+        found.append(store.read_at(record, span, run["time"].unique(), where))
+    return pl.concat(found)

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from tailwatch.store.sealing import seal_everything
-from tailwatch.transports.kafka.sorting import Origin
+from tailwatch.transports.kafka.decoding import Origin
 from tailwatch.transports.shipping.lines import Reading, standalone
 from tailwatch_pipelines.duplicates import new_rows
 from tailwatch_pipelines.records import TIMINGS

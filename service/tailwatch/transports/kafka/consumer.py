@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 
 import structlog
 from aiokafka.errors import KafkaError
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from tailwatch.errors import OverloadedError
 from tailwatch.options import KafkaOptions
 from tailwatch.transports.kafka.catalog import DOES_NOT_EXIST, BrokerError, Catalog, Topic
-from tailwatch.transports.kafka.messages import Sink
-from tailwatch.transports.kafka.progress import Progress
+from tailwatch.transports.kafka.messages import Fetched, Progress, Sink
 from tailwatch.transports.kafka.reader import OutOfRangeError, Reader
 
 log = structlog.get_logger(__name__)
@@ -90,16 +90,14 @@ class Consumer:
 
     async def _commit(self, reader: Reader) -> None:
         """While this waits, nothing is polled, so aiokafka holds one fetch at most and the rest stays in Kafka."""
-        pause_seconds = FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                fetched = await reader.commit()
-                break
-            except OverloadedError:
-                await reader.refresh_ends()
-                self._show_partitions(reader, state="paused")
-                await asyncio.sleep(pause_seconds)
-                pause_seconds = min(2 * pause_seconds, LONGEST_PAUSE_SECONDS)
+
+        async def show_pause(_: RetryCallState) -> None:
+            await reader.refresh_ends()
+            self._show_partitions(reader, state="paused")
+
+        pauses = wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
+        retrying = AsyncRetrying(retry=retry_if_exception_type(OverloadedError), wait=pauses, before_sleep=show_pause)
+        fetched: Fetched = await retrying(reader.commit)
         self._show_partitions(
             reader,
             state="reading",

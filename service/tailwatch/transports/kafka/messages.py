@@ -1,8 +1,10 @@
-"""What the consumer hands over, and what it needs from whatever keeps it."""
+"""What the consumer hands over, what it needs from whatever keeps it, and how far it has come."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
+
+from pydantic import BaseModel
 
 from tailwatch.offsets import Loss, Partition, Position
 
@@ -43,3 +45,26 @@ class Sink(Protocol):
 
         OverloadedError pauses the consumer, which offers the same again. Any other error ends it.
         """
+
+
+class PartitionProgress(BaseModel):
+    topic: str
+    partition: int
+    # The next offset to store.
+    offset: int | None
+    # Offsets that the broker holds beyond it; null until the broker has said.
+    lag: int | None
+
+
+class Progress(BaseModel):
+    state: Literal["connecting", "reading", "paused", "stopped"] = "connecting"
+    problem: str | None = None
+    # Over all partitions; null while it is unknown for any of them.
+    lag: int | None = None
+    # Stored since the consumer started.
+    messages: int = 0
+    # Deleted by the broker before they were read.
+    lost_messages: int = 0
+    # Configured topics that are not being read, and why.
+    absent_topics: dict[str, str] = {}
+    partitions: list[PartitionProgress] = []

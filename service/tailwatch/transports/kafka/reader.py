@@ -13,8 +13,7 @@ from tailwatch.offsets import Loss, Partition, Position
 from tailwatch.options import KafkaOptions
 from tailwatch.transports.kafka.catalog import Topic
 from tailwatch.transports.kafka.connection import connection_settings
-from tailwatch.transports.kafka.messages import Fetched, Sink
-from tailwatch.transports.kafka.progress import PartitionProgress
+from tailwatch.transports.kafka.messages import Fetched, PartitionProgress, Sink
 
 log = structlog.get_logger(__name__)
 

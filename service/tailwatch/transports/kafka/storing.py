@@ -11,8 +11,7 @@ from tailwatch.service import Service
 from tailwatch.store.batch import Batch
 from tailwatch.transports.kafka.consumer import Consumer
 from tailwatch.transports.kafka.decoding import MessageDecoder
-from tailwatch.transports.kafka.messages import Fetched, Message
-from tailwatch.transports.kafka.progress import Progress
+from tailwatch.transports.kafka.messages import Fetched, Message, Progress
 from tailwatch_pipelines.records import SAMPLE_RECORDS, concat_records
 
 

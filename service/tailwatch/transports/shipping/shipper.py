@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_delay, stop_never, wait_exponential
+
 from tailwatch.transports.shipping.bookmarks import Bookmarks, StateFile
 from tailwatch.transports.shipping.destinations import Destination, OutageError, RefusedError
 from tailwatch.transports.shipping.finding import find
@@ -25,7 +27,7 @@ PATIENCE_SECONDS = 30
 # A file that cannot be read or is refused is tried again after this.
 REST_SECONDS = 60
 
-Parcel = list[tuple[Tail, Piece]]
+Delivery = list[tuple[Tail, Piece]]
 
 
 class Shipper:
@@ -43,24 +45,23 @@ class Shipper:
 
     def run(self, follow: bool, interval_seconds: float) -> None:
         """Raises InputError where the destination refuses everything or, without `follow`, stays away."""
-        outage_began, pause_seconds = None, FIRST_RETRY_SECONDS
+
+        def warn_once(state: RetryCallState) -> None:
+            if state.attempt_number == 1 and state.outcome:
+                self._warn(f"{state.outcome.exception()}; trying again")
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(OutageError),
+            wait=wait_exponential(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS),
+            stop=stop_never if follow else stop_after_delay(PATIENCE_SECONDS),
+            before_sleep=warn_once,
+            reraise=True,
+        )
         try:
-            while True:
-                try:
-                    has_more = self.round(last_chance=not follow)
-                except OutageError as error:
-                    if outage_began is None:
-                        outage_began, pause_seconds = time.monotonic(), FIRST_RETRY_SECONDS
-                        self._warn(f"{error}; trying again")
-                    elif not follow and time.monotonic() - outage_began > PATIENCE_SECONDS:
-                        raise InputError(str(error)) from None
-                    time.sleep(pause_seconds)
-                    pause_seconds = min(2 * pause_seconds, LONGEST_RETRY_SECONDS)
-                    continue
-                outage_began = None
-                if not (has_more or follow):
-                    return
+            while (has_more := retrying(self.round, last_chance=not follow)) or follow:
                 time.sleep(0 if has_more else interval_seconds)
+        except OutageError as error:
+            raise InputError(str(error)) from None
         finally:
             self.close()
 
@@ -69,10 +70,10 @@ class Shipper:
         try:
             listed = self._scan()
             # A host's ranks write a little each to a file each, which goes best as one request.
-            parcels: dict[Path, Parcel] = defaultdict(list)
-            unfinished = {tail.identity for tail in self._awake() if self._drain(tail, parcels, last_chance)}
-            for parcel in parcels.values():
-                self._deliver(parcel)
+            deliveries: dict[Path, Delivery] = defaultdict(list)
+            unfinished = {tail.identity for tail in self._awake() if self._drain(tail, deliveries, last_chance)}
+            for delivery in deliveries.values():
+                self._deliver(delivery)
             self._let_go(listed | unfinished)
             return bool(unfinished)
         finally:
@@ -102,7 +103,7 @@ class Shipper:
         listed = {file.identity for file in found}
         for tail in self._awake():
             if tail.identity in listed and tail.quiet_seconds() < ACTIVE_SECONDS:
-                with self._excusing(tail):
+                with self._skipping_on_error(tail):
                     tail.open()
         return listed
 
@@ -110,40 +111,40 @@ class Shipper:
         now = time.monotonic()
         return [tail for tail in self._tails.values() if self._resting_until.get(tail.identity, now) <= now]
 
-    def _drain(self, tail: Tail, parcels: dict[Path, Parcel], last_chance: bool) -> bool:
+    def _drain(self, tail: Tail, deliveries: dict[Path, Delivery], last_chance: bool) -> bool:
         for _ in range(PIECES_A_ROUND):
             piece = None
-            with self._excusing(tail):
+            with self._skipping_on_error(tail):
                 piece = tail.next_piece(last_chance)
             if piece is None:
                 if tail.quiet_seconds() > ACTIVE_SECONDS:
                     tail.close()
                 return False
             if piece.bookmark.reading.kind == "inspector" and len(piece.data) < PIECE_BYTES // 2 and piece.data:
-                parcel = parcels[piece.path.parent]
-                parcel.append((tail, piece))
-                if sum(len(piece.data) for _, piece in parcel) >= PIECE_BYTES // 2:
-                    self._deliver(parcels.pop(piece.path.parent))
+                delivery = deliveries[piece.path.parent]
+                delivery.append((tail, piece))
+                if sum(len(piece.data) for _, piece in delivery) >= PIECE_BYTES // 2:
+                    self._deliver(deliveries.pop(piece.path.parent))
                 return piece.has_more
             if not (self._deliver([(tail, piece)]) and piece.has_more):
                 return False
         return True
 
-    def _deliver(self, parcel: Parcel) -> bool:
+    def _deliver(self, delivery: Delivery) -> bool:
         """Returns whether it was taken."""
-        first = parcel[0][1]
+        first = delivery[0][1]
         data, path, line_offset = first.data, first.path, first.line_offset
-        if len(parcel) > 1:
-            data, path, line_offset = b"\n".join(piece.data.strip() for _, piece in parcel), path.with_name("*"), 0
+        if len(delivery) > 1:
+            data, path, line_offset = b"\n".join(piece.data.strip() for _, piece in delivery), path.with_name("*"), 0
         try:
             errors = self._destination.send(data, path, line_offset) if data else []
         except RefusedError as error:
-            for tail, _ in parcel:
+            for tail, _ in delivery:
                 self._rest(tail, str(error))
             return False
         for error_text in errors[:1]:
             self._warn(f"set aside by the service: {error_text}")
-        for tail, piece in parcel:
+        for tail, piece in delivery:
             self._bookmarks.files[tail.identity] = piece.bookmark
             self.failures.pop(piece.path, None)
             if piece.warning:
@@ -169,7 +170,7 @@ class Shipper:
             self._bookmarks.retire(identity)
 
     @contextmanager
-    def _excusing(self, tail: Tail) -> Iterator[None]:
+    def _skipping_on_error(self, tail: Tail) -> Iterator[None]:
         """One file's trouble does not stop the others."""
         try:
             yield

@@ -123,10 +123,10 @@ class Tail:
         if not end:
             skipped = f"line {at.lines + 1} is over {MAX_PIECE_BYTES // MIB} MB, and is skipped"
             return Piece(self.found.path, b"", 0, moved, skipped if text.strip(b"\0") else None, has_more=True)
-        has_last_words = ends_here and end < len(text) and not self._has_reached_end
+        has_unfinished_line = ends_here and end < len(text) and not self._has_reached_end
         self._has_reached_end |= at_end
         # A writer that does not append leaves a hole where a truncated file's content was.
-        return replace(self._piece(taken.lstrip(b"\0"), at, moved), has_more=not at_end or has_last_words)
+        return replace(self._piece(taken.lstrip(b"\0"), at, moved), has_more=not at_end or has_unfinished_line)
 
     def _unfinished_line(self, text: bytes, at: Bookmark, stamp: tuple[int, int], ends_here: bool) -> Piece | None:
         """The offset stays before it, so that it is sent whole if the rest is written after all."""

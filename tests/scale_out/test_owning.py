@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from tailwatch.archive.keeper import OwnershipError
+from tailwatch.archive.owner import OwnershipError
 from tailwatch.cli.main import app
 from tailwatch.store.batch import Batch
 from tailwatch.store.rejects import to_store
@@ -87,14 +87,14 @@ def test_a_restart_goes_on_where_it_stopped(tmp_path, archive):
         commit(archive, ports=ports([second]))
         with open_service(tmp_path / "data", archive=archive) as service:
             follow(service)
-            assert (seconds_stored(service), service.keeper.figures()["commits"]) == ([*range(second + 1)], second + 1)
+            assert (seconds_stored(service), service.archive.figures()["commits"]) == ([*range(second + 1)], second + 1)
     with pytest.raises(InputError, match="keeps its samples in an archive"):
         open_service(tmp_path / "data")
     with (
         open_service(tmp_path / "data", archive={"url": str(tmp_path / "other")}) as service,
         pytest.raises(OwnershipError, match="but not in"),
     ):
-        service.keeper.attach()
+        service.archive.attach()
 
 
 def test_an_empty_store_can_take_over_and_the_old_owner_then_leaves_the_archive_alone(tmp_path, owner, archive, clock):
@@ -106,8 +106,8 @@ def test_an_empty_store_can_take_over_and_the_old_owner_then_leaves_the_archive_
     compact(owner)
     with open_service(tmp_path / "heir", clock, archive=archive) as heir:
         with pytest.raises(OwnershipError, match="--take-over"):
-            heir.keeper.attach()
-        heir.keeper.attach(take_over=True)
+            heir.archive.attach()
+        heir.archive.attach(take_over=True)
         follow(heir)
         assert all_rows(heir) == all_rows(owner)
         assert (seconds_stored(heir), heir.store.rejects.count()) == ([*range(6), LATER], 1)
@@ -132,7 +132,7 @@ def test_a_backup_says_what_it_leaves_out_and_can_be_restored_after_the_archive_
         follow(service)
         compact(service)
     with open_service(tmp_path / "copy", clock, archive=archive) as restored:
-        restored.keeper.attach(take_over=True)
+        restored.archive.attach(take_over=True)
         follow(restored)
         assert seconds_stored(restored) == [0, 1, 2, 3, LATER]
 
@@ -150,7 +150,7 @@ def test_a_single_machine_store_moves_in_with_its_offsets(tmp_path, archive):
         open_service(tmp_path / "data", archive=archive) as service,
         pytest.raises(OwnershipError, match="tailwatch archive"),
     ):
-        service.keeper.attach()
+        service.archive.attach()
     for _ in range(2):
         command = ["archive", "--data", str(tmp_path / "data")]
         assert "2 files" in CliRunner().invoke(app, command, env=archive_environment(archive)).output
@@ -158,7 +158,7 @@ def test_a_single_machine_store_moves_in_with_its_offsets(tmp_path, archive):
     assert json.loads(bucket_of(archive).read("commits/000000000001.json"))["positions"] == {"t/0": position}
     for folder in ("data", "heir"):
         with open_service(tmp_path / folder, archive=archive) as service:
-            service.keeper.attach(take_over=folder == "heir")
+            service.archive.attach(take_over=folder == "heir")
             assert all_rows(service) == before
 
 
@@ -170,7 +170,7 @@ def test_a_damaged_file_is_set_aside_and_a_late_one_is_waited_for(tmp_path):
     damaged.write_bytes(damaged.read_bytes()[:100])
     late.rename(tmp_path / "late")
     with open_service(tmp_path / "data", archive=archive) as service:
-        service.keeper.follow()
+        service.archive.follow()
         assert "not there" in service.problems()["archive"]
         (tmp_path / "late").rename(late)
         follow(service)
@@ -204,11 +204,11 @@ def test_a_lost_mount_is_an_outage_and_not_an_empty_archive(tmp_path, clock):
         follow(service)
         compact(service)
         (tmp_path / "archive").rename(tmp_path / "away")
-        service.keeper.follow()
+        service.archive.follow()
         service.housekeeping.run()
         assert client.get("/readyz").json()["failing"] == ["archive", "archive upkeep"]
         assert client.get("/api/v1/records/ports").status_code == 503
         (tmp_path / "away").rename(tmp_path / "archive")
-        service.keeper.follow()
+        service.archive.follow()
         compact(service)
         assert len(client.get("/api/v1/records/ports").json()["items"]) == 2

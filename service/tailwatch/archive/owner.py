@@ -1,20 +1,28 @@
 """The one store that owns an archive: it follows the commits, and alone seals, lists and deletes files there."""
 
+import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
+import msgspec
 import structlog
 
 from tailwatch.archive import catalog as catalogs
 from tailwatch.archive.bucket import Bucket, is_archive, prepare
-from tailwatch.archive.catalog import Catalog
+from tailwatch.archive.catalog import Catalog, copy_file, newest_catalog
 from tailwatch.archive.commits import CommitLog
 from tailwatch.archive.follower import Follower
+from tailwatch.config import Settings
 from tailwatch.errors import ArchiveError
 from tailwatch.health import Health
+from tailwatch.offsets import POSITION_PREFIX, Position
+from tailwatch.store import segments
 from tailwatch.store.batch import Batch
+from tailwatch.store.database import FILE_NAME
+from tailwatch.store.sealing import seal_everything
 from tailwatch.store.store import ARCHIVE_CLAIM, Store
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.records import SAMPLE_RECORDS
@@ -23,16 +31,16 @@ log = structlog.get_logger(__name__)
 
 # In a claim, it stands for an archive that has no catalog yet.
 NO_CATALOG = "none"
-# A backlog is followed in spells of this length, so that the service can stop between two.
+# A backlog is followed in turns of this length, so that the service can stop between two.
 FOLLOW_SECONDS = 5
-FOLLOWING, KEEPING = "archive", "archive upkeep"
+FOLLOWING, MAINTAINING = "archive", "archive upkeep"
 
 
 class OwnershipError(InputError):
     """This store and this archive do not belong together."""
 
 
-class Keeper:
+class ArchiveOwner:
     """The owner is whoever wrote the newest catalog. Every method blocks."""
 
     def __init__(self, store: Store, bucket: Bucket, health: Health) -> None:
@@ -70,11 +78,14 @@ class Keeper:
             while follower.follow() and time.monotonic() < deadline:
                 continue
 
-    @contextmanager
-    def upkeep(self) -> Iterator[None]:
-        """Trouble with the archive ends the block, and goes to /readyz."""
-        with self._reporting(KEEPING):
-            yield
+    def maintain(self, sweep_and_seal: Callable[[], None]) -> None:
+        """Trouble with the archive ends it, and goes to /readyz."""
+        with self._reporting(MAINTAINING):
+            # Publishing proves that the archive is still ours, and unlists expired files before they go.
+            self.attach()
+            self.publish()
+            sweep_and_seal()
+            self.publish()
 
     def publish(self) -> None:
         """Bring the catalog up to date, and delete the small files that sealed ones have replaced."""
@@ -158,3 +169,45 @@ class Keeper:
         else:
             if self._health.report(part, None):
                 log.info("resumed", part=part)
+
+
+def move_store(settings: Settings, bucket: Bucket) -> tuple[int, int]:
+    """Returns the files and bytes that the archive then holds. After any failure, running it again finishes it."""
+    if not (settings.data / FILE_NAME).is_file():
+        raise InputError(f"{settings.data} holds no store")
+    store = Store(settings.data, settings.store, files=bucket)
+    try:
+        prepare(bucket)
+        if not store.state.get(ARCHIVE_CLAIM):
+            if newest_catalog(bucket):
+                raise OwnershipError(f"{bucket.url} belongs to another store; choose an empty folder or prefix")
+            _copy_sealed(store, bucket)
+            _hand_over_offsets(store, CommitLog(bucket))
+            store.state.put(ARCHIVE_CLAIM, NO_CATALOG.encode())
+        archive = ArchiveOwner(store, bucket, Health())
+        archive.attach()
+        seal_everything(store)
+        archive.publish()
+        shutil.rmtree(settings.data / segments.FOLDER, ignore_errors=True)
+        with store.database.reading() as session:
+            ((files, size_bytes),) = session.run("SELECT count(*), coalesce(sum(bytes), 0) FROM segments")
+        return files, size_bytes
+    finally:
+        store.close()
+
+
+def _copy_sealed(store: Store, bucket: Bucket) -> None:
+    with store.database.reading() as session:
+        names = session.run("SELECT path FROM segments")
+    for (name,) in names:
+        if not (store.folder / name).is_file():
+            raise InputError(f"{store.folder / name} is part of the store, but missing; restore it from a backup")
+        bucket.write(name, partial(copy_file, store.folder / name))
+
+
+def _hand_over_offsets(store: Store, commits: CommitLog) -> None:
+    """The workers go on where the single process stopped, except in partitions that they have already begun."""
+    _, begun = commits.newest()
+    offsets = {key.removeprefix(POSITION_PREFIX): text for key, text in store.state.under(POSITION_PREFIX).items()}
+    if after := {key: msgspec.json.decode(text, type=Position) for key, text in offsets.items() if key not in begun}:
+        commits.append([], {}, after)

@@ -1,6 +1,8 @@
 """Ray gives the single process's results."""
 
 import json
+import subprocess
+import sys
 
 import polars as pl
 import pytest
@@ -10,11 +12,11 @@ from polars.testing import assert_frame_equal
 
 from tailwatch.analysis import analysis_of
 from tailwatch.demo.simulator import Fabric, Fault, Rollout, Scenario, Simulator, steady_jobs
-from tailwatch.fanout.executor import RayExecutor
 from tailwatch.health import Health
 from tailwatch.options import RayOptions
+from tailwatch.ray_executor import RayExecutor
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.executor import LocalExecutor, split_by_key
+from tailwatch_pipelines.executor import Executor, split_by_key
 from tests.scale_out.archives import commit
 from tests.scale_out.deployment import ONE_THREAD
 from tests.support.commands import tailwatch
@@ -39,26 +41,46 @@ def test_a_split_keeps_each_key_whole_and_in_order(keys, count):
     assert_frame_equal(pl.concat(shares).sort("index"), frame)
 
 
-def test_every_step_that_is_fanned_out_treats_each_key_by_itself(service, records, monkeypatch):
-    checked = set()
+def test_every_step_that_is_fanned_out_treats_each_key_by_itself(tmp_path, records, monkeypatch):
+    keys = set()
 
-    def whole_and_split(self, function, frame, key):
-        whole = function(frame)
-        if frame.height:
-            split = pl.concat(map(function, split_by_key(frame, key, 3)), how="diagonal_relaxed")
-            assert_frame_equal(ordered(split.select(whole.columns)), ordered(whole), rel_tol=1e-9)
-            checked.add(key)
-        return whole
+    def in_three_shares(self, function, frame, key):
+        keys.add(key)
+        return list(map(function, split_by_key(frame, key, 3))) if frame.height else [function(frame)]
 
-    monkeypatch.setattr(LocalExecutor, "by_key", whole_and_split)
-    # The second turn starts from what the first has left.
-    middle = records["ports"]["time"].min() + (records["ports"]["time"].max() - records["ports"]["time"].min()) / 5
-    for early in (True, False):
-        timed = {name: rows for name, rows in records.items() if "time" in rows.columns}
-        half = {name: rows.filter((pl.col("time") < middle).fill_null(True) == early) for name, rows in timed.items()}
-        store_records(service, records | half)
-        service.monitor.catch_up()
-    assert checked == {"job", "device", "host"}
+    def derived(folder):
+        # The second turn starts from what the first has left.
+        times = records["ports"]["time"]
+        is_early = (pl.col("time") < times.min() + (times.max() - times.min()) / 5).fill_null(True)
+        with open_service(folder) as service:
+            for part in (is_early, ~is_early):
+                store_records(
+                    service, records | {n: rows.filter(part) for n, rows in records.items() if "time" in rows}
+                )
+                service.monitor.catch_up()
+            summaries = service.store.summaries
+            sql = "SELECT * EXCLUDE (_written) FROM {summary}"
+            return {name: summaries.query(name, sql) for name in summaries.names()}
+
+    whole = derived(tmp_path / "whole")
+    monkeypatch.setattr(Executor, "map", in_three_shares)
+    split = derived(tmp_path / "split")
+    assert keys == {"job", "device"} and whole.keys() == split.keys()
+    for name, rows in whole.items():
+        assert_frame_equal(ordered(split[name].select(rows.columns)), ordered(rows), rel_tol=1e-9)
+
+
+def test_nothing_of_ray_or_the_archive_is_loaded_unless_it_is_asked_for():
+    script = """
+import sys, tailwatch.cli.main, tailwatch.server
+from tailwatch.analysis import analysis_of
+from tailwatch.config import Settings
+from tailwatch.offline import scratch_service
+with scratch_service(Settings()) as service:
+    analysis_of(service)
+print([name for name in sys.modules if name.startswith(("ray", "obstore", "tailwatch.ray", "tailwatch.archive"))])
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE).stdout == b"[]\n"
 
 
 def test_a_head_that_is_not_there_is_refused_at_once():
@@ -72,7 +94,7 @@ def test_history_in_an_archive_is_analysed_again_on_a_ray_of_its_own(tmp_path, s
     archive = {"url": str(tmp_path / "archive")}
     commit(archive, **records)
     with open_service(tmp_path / "owner", archive=archive) as owner:
-        owner.keeper.follow()
+        owner.archive.follow()
     tailwatch("archive", "--data", tmp_path / "owner", "--archive", archive["url"])
     store_records(service, records)
     expected = analysis_of(service).model_dump(mode="json")

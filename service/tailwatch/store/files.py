@@ -11,7 +11,7 @@ import polars as pl
 from tailwatch.store.database import Schema
 
 
-class Shelf(Protocol):
+class FileStore(Protocol):
     """Files that never change, by relative name. Every method blocks."""
 
     def write(self, name: str, fill: Callable[[BinaryIO], object]) -> int:
@@ -27,7 +27,7 @@ class Shelf(Protocol):
         """A file that is already gone is no error."""
 
 
-class LocalShelf:
+class LocalFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

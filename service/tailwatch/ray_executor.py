@@ -17,7 +17,7 @@ from tailwatch.extras import require_scale_extra
 from tailwatch.health import Health
 from tailwatch.options import RayOptions
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.executor import Executor, LocalExecutor, Result, split_by_key
+from tailwatch_pipelines.executor import Executor, Result, split_by_key
 
 log = structlog.get_logger(__name__)
 
@@ -41,12 +41,12 @@ class RayExecutor(Executor):
 
     def map(self, function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame, key: str) -> list[Result]:
         if frame.height < max(self._options.min_rows, 1) or time.monotonic() < self._rests_until:
-            return LocalExecutor().map(function, frame, key)
+            return super().map(function, frame, key)
         try:
             results = self._fan_out(function, frame, key)
         except self._ray.exceptions.RayError as error:
             # A fault of the function's own shows again here, as it would without Ray.
-            result = LocalExecutor().map(function, frame, key)
+            result = super().map(function, frame, key)
             self._rests_until = time.monotonic() + REST_SECONDS
             problem = f"{type(error).__name__}: {str(error).strip().splitlines()[-1][:300]}"
             if self._health.report(PART, problem):

@@ -1,1 +1,0 @@
-"""Runs the analyses' pure functions on a Ray cluster."""
