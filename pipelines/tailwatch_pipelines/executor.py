@@ -27,7 +27,8 @@ class Executor:
     def by_key(self, function: FrameFunction, frame: pl.DataFrame, key: str) -> pl.DataFrame:
         """The same, stacked. Row order is not kept."""
         # A function may leave out the columns that its share does not report.
-        return pl.concat(self.map(function, frame, key), how="diagonal_relaxed")
+        first, *others = self.map(function, frame, key)
+        return pl.concat([first, *others], how="diagonal_relaxed") if others else first
 
 
 def split_by_key(frame: pl.DataFrame, key: str, count: int) -> Iterator[pl.DataFrame]:

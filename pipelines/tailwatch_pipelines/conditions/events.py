@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import lru_cache
 from math import inf
 
+import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
@@ -16,7 +16,9 @@ from tailwatch_pipelines.conditions.registry import event_rules
 from tailwatch_pipelines.conditions.rules import Fall, Rule, Surge
 from tailwatch_pipelines.conditions.signs import APPEARED, HOLD_RATIO, SIGN_SCHEMA, SUBJECT
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
+from tailwatch_pipelines.signals.arrays import Hashes, hashes_of, numbered, places_in
 from tailwatch_pipelines.signals.ports import PRIORITY, RECEIVED
+from tailwatch_pipelines.signals.samples import MINUTE_US, Flags, Integers, epoch_us
 
 MINUTE = timedelta(minutes=1)
 # A surge is judged against this much of its port's past.
@@ -102,29 +104,36 @@ class EventTracker:
 
     def _telling(self, signs: pl.DataFrame, start: datetime) -> list[Sign]:
         """Only the signs of what is open or may begin. On a busy fabric most ports are as they always are."""
-        key = [*SUBJECT, "name"]
-        named = signs.lazy().with_columns(name=pl.col("kind").str.strip_suffix("/frames"))
-        earlier = named.select(*SUBJECT, "kind", pl.col("time") + 2 * MINUTE, earlier="value")
-        surges = [name for name, rule in self._rules.items() if isinstance(rule, Surge)]
-        beginning = (
-            named.filter(pl.col("time") >= start, may_begin(self._limits))
-            .join(
-                earlier.filter(pl.col("kind").is_in(surges)),
-                on=[*SUBJECT, "kind", "time"],
-                how="left",
-                nulls_equal=True,
-            )
-            .filter(pl.col("value") >= (self._limits.over_past * pl.col("earlier")).fill_null(-inf))
-            .select(key)
-        )
-        opened = [(*subject, kind) for subject, events in self._open.items() for kind in events]
-        wanted = pl.concat([beginning, pl.LazyFrame(opened, beginning.collect_schema(), orient="row")]).collect()
-        if wanted.is_empty():
+        if signs.is_empty():
             return []
-        wanted = pl.concat([wanted, wanted.with_columns(name=pl.lit(APPEARED))])
-        rows = named.join(wanted.lazy(), on=key, how="semi", nulls_equal=True).select(*SIGN_SCHEMA, "name")
-        rows = rows.sort("time", pl.col("kind") != APPEARED, "kind")
-        return [Sign(row[0], row[1:5], row[-1], *row[5:-1]) for row in rows.collect().iter_rows()]
+        subjects, (numbers, examples) = hashes_of(signs, SUBJECT), numbered(hashes_of(signs, ["kind"]))
+        names: list[str] = signs["kind"][examples].to_list()
+        keys = subjects + _kind_hashes(name.partition("/")[0] for name in names)[numbers]
+        wanted = self._may_begin(signs, start, keys, [self._rules.get(name) for name in names], numbers)
+        opened = [(subject, kind) for subject, events in self._open.items() for kind in events]
+        if not opened and not wanted.any():
+            return []
+        rows = pl.DataFrame([one for one, _ in opened], {name: SIGN_SCHEMA[name] for name in SUBJECT}, orient="row")
+        open_subjects = hashes_of(rows, SUBJECT)
+        open_keys = open_subjects + _kind_hashes(kind for _, kind in opened)
+        appearances = np.concatenate([subjects[wanted], open_subjects]) + _kind_hashes([APPEARED])
+        at = np.flatnonzero(places_in(np.concatenate([keys[wanted], open_keys, appearances]), keys) >= 0)
+        telling = [Sign(row[0], row[1:5], row[5].partition("/")[0], *row[5:]) for row in signs[at].iter_rows()]
+        return sorted(telling, key=lambda sign: (sign.time, sign.kind != APPEARED, sign.measure))
+
+    def _may_begin(
+        self, signs: pl.DataFrame, start: datetime, keys: Hashes, rules: list[Rule | None], numbers: Integers
+    ) -> Flags:
+        """Each sign's rule is `rules[number]`. Of a surge's past, only the minute before last is looked at here."""
+        floors = np.array([rule.floor if rule else inf for rule in rules])[numbers]
+        falls, surges = (np.array([isinstance(rule, sort) for rule in rules])[numbers] for sort in (Fall, Surge))
+        value, worst, usual = (signs[name].to_numpy() for name in ("value", "worst", "usual"))
+        time_us = signs["time"].to_numpy().view(np.int64)
+        moments = keys + time_us.view(np.uint64)
+        earlier = np.append(value, 0)[places_in(moments + np.uint64(2 * MINUTE_US), moments)]
+        surge_floors = np.fmax(floors, np.fmax(self._limits.over_siblings * usual, self._limits.over_past * earlier))
+        strong: Flags = np.where(falls, usual - worst, value) >= np.where(surges, surge_floors, floors)
+        return strong & (time_us >= epoch_us(start))
 
     def _begin(self, sign: Sign, history: dict[datetime, Sign], appearances: dict[datetime, Sign]) -> None:
         rule, usual = self._rules[sign.measure], sign.usual
@@ -161,19 +170,8 @@ class EventTracker:
         self.ended.append(event.model_copy(update={"end": max(time, event.start), "recovery_seen": sign.time}))
 
 
-@lru_cache
-def may_begin(limits: EventThresholds) -> pl.Expr:
-    """Whether a sign is strong enough to begin an event, whatever its past."""
-    value, usual = pl.col("value"), pl.col("usual")
-
-    def strong(rule: Rule) -> pl.Expr:
-        if isinstance(rule, Fall):
-            return usual - pl.col("worst") >= rule.floor
-        return value >= (
-            pl.max_horizontal(rule.floor, limits.over_siblings * usual) if isinstance(rule, Surge) else rule.floor
-        )
-
-    return pl.any_horizontal((pl.col("kind") == name) & strong(rule) for name, rule in event_rules(limits).items())
+def _kind_hashes(kinds: Iterable[str]) -> Hashes:
+    return np.array([hash(kind) for kind in kinds], np.int64).view(np.uint64)
 
 
 def _own_past(sign: Sign, history: dict[datetime, Sign], appearances: dict[datetime, Sign]) -> float | None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tailwatch_pipelines.conditions.rules import Fall, Level, Readings, Rule, Surge, median_over
 from tailwatch_pipelines.records import INTEGER, REAL, TEXT, TIME
+from tailwatch_pipelines.signals.arrays import NEVER, as_times, frame_of, hashes_of, places_in
 from tailwatch_pipelines.signals.ports import priority_of
 from tailwatch_pipelines.signals.samples import MINUTE_US, Flags, Integers, Reals, changes
 
@@ -42,7 +43,6 @@ SURGE_SECONDS = 30
 HOLD_SHARE = 0.5
 # A surge is remembered, and its event goes on, down to this many times what is usual.
 HOLD_RATIO = 1.5
-NEVER = np.iinfo(np.int64).min
 BLANK = {"value": np.nan, "worst": np.nan, "usual": np.nan, "first": NEVER, "last": NEVER}
 
 # A kind, the places of its signs among the minutes, and some of their columns.
@@ -62,22 +62,14 @@ def find_signs(minutes: Readings, rules: Mapping[str, Rule], start_us: int, earl
         name: np.concatenate([own.get(name, np.full(len(at), blank)) for _, at, own in found])
         for name, blank in BLANK.items()
     }
-    subjects = minutes.view.names[minutes.view.series[places]]
-    signs = pl.DataFrame(
-        [
-            _times("time", minutes.view.time_us[places]),
-            *(subjects.get_column(name, default=NO_SIGNS[name].clear(len(places))) for name in SUBJECT),
-            pl.Series("kind", [one[0] for one in found])[np.arange(len(found)).repeat([len(one[1]) for one in found])],
-            *(pl.Series(name, columns[name], nan_to_null=True) for name in ("value", "worst", "usual")),
-            *(_times(name, columns[name]) for name in ("first", "last")),
-        ]
-    )
+    columns |= {"time": minutes.view.time_us[places]}
+    parts = frame_of(
+        {name: as_times(values) if SIGN_SCHEMA[name] == TIME else values for name, values in columns.items()}
+    ).to_dict()
+    parts |= minutes.view.names[minutes.view.series[places]].to_dict()
+    parts["kind"] = pl.Series("kind", [name for name, at, _ in found for _ in range(len(at))])
+    signs = pl.DataFrame([parts[name] if name in parts else NO_SIGNS[name].clear(len(places)) for name in SIGN_SCHEMA])
     return _without_echoes(signs, rules) if signs["queue"].count() else signs
-
-
-def _times(name: str, time_us: Integers) -> pl.Series:
-    # NEVER is numpy's "not a time", which polars reads as null.
-    return pl.Series(name, time_us.view("datetime64[us]")).cast(TIME)
 
 
 class _Search:
@@ -92,11 +84,15 @@ class _Search:
         self.whole: Flags = self.seconds >= WHOLE_MINUTE_SECONDS
         self.follows = ~changes(view.series) & (np.diff(view.time_us, prepend=0) == MINUTE_US)
         self.after_whole = self.follows & np.roll(self.whole, 1)
-        self.earlier: dict[tuple[Any, ...], pl.DataFrame] = {}
+        # By kind: the series that were raised in the minute before, and when they last showed it.
+        self.earlier: dict[str, tuple[Integers, Integers]] = {}
         if earlier.height:
-            numbered = view.names.with_row_index("series")
-            raised = earlier.filter(pl.col("value") > 0).join(numbered, on=view.names.columns, nulls_equal=True)
-            self.earlier = raised["kind", "series", "last"].partition_by("kind", as_dict=True)
+            series = places_in(hashes_of(view.names, view.names.columns), hashes_of(earlier, view.names.columns))
+            kinds, last = earlier["kind"].to_numpy(), earlier["last"].to_numpy().view(np.int64)
+            raised = (series >= 0) & (earlier["value"].to_numpy() > 0)
+            self.earlier = {
+                kind: (series[at], last[at]) for kind in set(kinds[raised]) for at in [raised & (kinds == kind)]
+            }
 
     def levels(self, rule: Level) -> Iterator[Found]:
         values = rule.measure(self.minutes)
@@ -111,7 +107,7 @@ class _Search:
             matters = rule.matters(self.minutes, values) if rule.matters else True
             usual = np.where(matters & (self.seconds >= SURGE_SECONDS), usual, inf)
         at = np.flatnonzero(raised)
-        if not len(at) and (rule.name,) not in self.earlier:
+        if not len(at) and rule.name not in self.earlier:
             return
         last = np.full(len(values), NEVER)
         if len(at):
@@ -146,9 +142,9 @@ class _Search:
     def _recovered(self, name: str, last: Integers) -> Flags:
         """The minutes that follow a raised one, and were heard for long enough to clear it."""
         showed = np.where(self.follows, np.roll(last, 1), NEVER)
-        if (earlier := self.earlier.get((name,))) is not None:
+        if name in self.earlier:
             by_series = np.full(self.samples.names.height, NEVER)
-            by_series[earlier["series"].to_numpy()] = earlier["last"].to_physical().to_numpy()
+            np.put(by_series, *self.earlier[name])
             showed = np.where(self.opening, by_series[self.minutes.view.series], showed)
         quiet: Flags = self.after_whole & (self.seconds > 0) & (self.until - QUIET_US > showed)
         return (showed > NEVER) & (self.whole | quiet)

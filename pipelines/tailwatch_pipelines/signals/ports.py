@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from tailwatch_pipelines.records import INTEGER, PORT_COUNTERS, PORT_GAUGES, PORT_KEY, PORT_METRICS, REAL, TEXT, TIME
+from tailwatch_pipelines.signals.arrays import as_times, frame_of
 from tailwatch_pipelines.signals.samples import MINUTE_US, Samples, reported, to_samples
 
 PORT = ("device", "port")
@@ -45,7 +46,6 @@ ROLLUP_SCHEMA: dict[str, pl.DataType] = {
     **dict.fromkeys(PORT_COUNTERS, REAL),
     **PORT_GAUGES,
 }
-_NO_ROLLUPS = pl.DataFrame(schema=ROLLUP_SCHEMA).get_columns()
 
 
 def port_samples(ports: pl.DataFrame, metrics: Sequence[str] = PORT_METRICS, across_outages: bool = False) -> Samples:
@@ -214,15 +214,11 @@ def minute_rollups(minutes: Samples, start_us: int) -> pl.DataFrame:
     reals = {name: np.where(seconds[name] > 0, values[at], np.nan) for name, values in minutes.increases.items()}
     reals |= {name: values[at] for name, values in minutes.gauges.items()}
     observed = reduce(np.maximum, seconds.values(), np.zeros(len(at)))
-    reals |= {"seconds": np.where(observed > 0, observed, np.nan), "minutes": np.ones(len(at))}
-    columns = {name: pl.Series(name, values, nan_to_null=True) for name, values in reals.items()}
-    columns |= {"time": pl.Series("time", minutes.time_us[at]), **minutes.names[minutes.series[at]].to_dict()}
-    return pl.DataFrame(
-        [
-            columns[column.name].cast(column.dtype) if column.name in columns else column.clear(len(at))
-            for column in _NO_ROLLUPS
-        ]
-    )
+    reals |= {"seconds": np.where(observed > 0, observed, np.nan), "minutes": np.ones(len(at), np.int64)}
+    unknown = np.full(len(at), np.nan)
+    numbers = frame_of({name: reals.get(name, unknown) for name in ("minutes", "seconds", *PORT_METRICS)})
+    whole = [column.cast(INTEGER) if PORT_GAUGES.get(column.name) == INTEGER else column for column in numbers]
+    return frame_of({"time": as_times(minutes.time_us[at])}).hstack([*minutes.names[minutes.series[at]], *whole])
 
 
 def hour_rollups(rollups: pl.DataFrame) -> pl.DataFrame:

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tailwatch_pipelines.records import TIME
+from tailwatch_pipelines.signals.arrays import as_times, frame_of, hashes_of, numbered, selected
 
 Reals = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -128,9 +128,7 @@ class Samples:
         for name, seconds in self.seconds.items():
             known = np.where(seconds > 0, 1.0, np.nan)
             reals |= {name: self.increases[name] * known, f"{name}_seconds": seconds * known}
-        columns = [pl.Series(name, values, nan_to_null=True) for name, values in reals.items()]
-        columns += [pl.Series(name, values) for name, values in self.flags.items()]
-        return self.names[self.series].hstack([pl.Series("time", self.time_us).cast(TIME), *columns])
+        return self.names[self.series].hstack(frame_of({"time": as_times(self.time_us), **reals, **self.flags}))
 
 
 def epoch_us(time: datetime) -> int:
@@ -172,9 +170,12 @@ def to_samples(
     an idle port and then a busier one. Totals stay right, so judge a minute and not one sample.
     """
     counters, gauges = reported(rows, counters), reported(rows, (*gauges, OBSERVED))
-    groups = rows.lazy().select(key).with_row_index().group_by(key).agg("index").sort(key).collect()
-    series = np.repeat(np.arange(groups.height), groups["index"].list.len().to_numpy())
-    order = groups["index"].explode(empty_as_null=False).to_numpy().astype(np.int64)
+    numbers, examples = numbered(hashes_of(rows, key))
+    names = selected(rows, key)[examples].with_row_index().sort(key)
+    series = np.argsort(names.drop_in_place("index").to_numpy())[numbers]
+    # Numpy sorts 16-bit numbers several times as fast.
+    order = np.argsort(series.astype(np.uint16) if names.height <= 2**16 else series, kind="stable")
+    series = series[order]
     times = rows["time"].to_physical().to_numpy()
     time_us = times[order]
     if not (changes(series)[1:] | (time_us[1:] > time_us[:-1])).all():
@@ -183,19 +184,23 @@ def to_samples(
         if not (changes(series) | changes(time_us)).all():
             merged = rows.group_by(*key, "time").max().select(rows.columns)
             return to_samples(merged, key, counters, [name for name in gauges if name != OBSERVED], across_outages)
-    samples = Samples(groups.drop("index"), series, time_us, source=(rows, order))
+    samples = Samples(names, series, time_us, source=(rows, order))
     samples.gauges = {name: rows[name].to_numpy().astype(np.float64, copy=False)[order] for name in gauges}
     if counters:
-        _add_increases(samples, rows[counters], order, across_outages)
+        _add_increases(samples, [rows[name] for name in counters], order, across_outages)
     return samples
 
 
-def _add_increases(samples: Samples, counters: pl.DataFrame, order: Integers, across_outages: bool) -> None:
+def _add_increases(samples: Samples, counters: list[pl.Series], order: Integers, across_outages: bool) -> None:
     flags = samples.flags = {name: np.zeros(len(order), np.bool_) for name in ("outage", "reset", "saturated")}
     # Most counters are reported in the same rows as others, and share their times.
     timings: dict[bytes, tuple[Integers, Integers, Reals]] = {}
-    for column in counters.iter_columns():
-        present = column.is_not_null().to_numpy() if column.has_nulls() else None
+    for column in counters:
+        # With nulls these are floats, which are exact only so far.
+        values, present = column.to_numpy(), None
+        if column.has_nulls():
+            present = ~np.isnan(values)
+            values = values if np.fmax.reduce(values) < 2**53 else column.fill_null(strategy="zero").to_numpy()
         pattern = b"" if present is None else present.tobytes()
         if pattern not in timings:
             at = np.arange(len(order)) if present is None else np.flatnonzero(present[order])
@@ -205,8 +210,7 @@ def _add_increases(samples: Samples, counters: pl.DataFrame, order: Integers, ac
             timings[pattern] = at, order[at], seconds
             samples.counted_at.append(at)
         at, source, seconds = timings[pattern]
-        # Without nulls, polars gives all 64 bits and not floats.
-        values = (column.fill_null(strategy="zero") if pattern else column).to_numpy()[source]
+        values = values[source]
         now, before, at = values[1:], values[:-1], at[1:]
         increase = np.zeros(len(order))
         increase[at if pattern else slice(1, None)] = now - before

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import polars as pl
 from cachetools import FIFOCache
 
@@ -68,6 +69,8 @@ class _Memory:
     tails: dict[RecordName, FIFOCache[datetime, pl.DataFrame]] = field(
         default_factory=lambda: {record: FIFOCache(TAILS_KEPT) for record in COLUMNS}
     )
+    # By record: the newest minute, and how many rows it had when it was last derived.
+    open_minutes: dict[RecordName, tuple[datetime, int]] = field(default_factory=dict)
     roles: tuple[Fabric, pl.DataFrame] | None = None
     # Rollups from this hour on were written at this wall-clock time, and cannot be folded for some hours.
     unfolded: tuple[datetime, datetime] = (EARLIEST, EARLIEST)
@@ -79,14 +82,18 @@ _memories: WeakKeyDictionary[Store, _Memory] = WeakKeyDictionary()
 def update(tick: Tick) -> None:
     for record in dict.fromkeys(summary.record for summary in SUMMARIES):
         _summarise(tick, record, [summary for summary in SUMMARIES if summary.record == record])
-    names, memory = tick.history.names(), _memories.get(tick.store)
+    names, memory = tick.history.names(), _memories.pop(tick.store, None)
     if memory is None or not (memory.names is names or memory.names.equals(names)):
-        memory = _memories[tick.store] = _Memory(names)
+        memory = _Memory(names)
     with recabling(tick, events.EVENTS) as recabled:
+        if recabled:
+            memory.open_minutes.clear()
         ports = [*tick.changed.get("ports", []), *_recabled(tick, recabled)]
         redone = _Counters(tick, memory, "ports").update(ports)
         redone += _Counters(tick, memory, "gpus").update(tick.changed.get("gpus", []))
         events.update(tick, redone)
+    # Not after a failure, which may leave the events behind their signs.
+    _memories[tick.store] = memory
 
 
 def _summarise(tick: Tick, record: RecordName, summaries: list[Summary]) -> None:
@@ -98,7 +105,7 @@ def _summarise(tick: Tick, record: RecordName, summaries: list[Summary]) -> None
     for span in pieces(tick, record, [*changed, *(span for summary in summaries for span in summary.outdated(tick))]):
         rows = tick.history.read(record, span.widened(reach, reach), columns=columns)
         for summary in summaries:
-            reduced = tick.executor.by_key(summary.reduce, rows, "job").filter(span.holds())
+            reduced = tick.executor.by_key(summary.reduce, rows, "job")
             _replace(tick, summary.name, span, reduced, summary.expires_with_samples)
 
 
@@ -114,8 +121,11 @@ def durations(tick: Tick, spans: Iterable[Span]) -> Iterator[tuple[Span, pl.Data
 
 
 def _replace(tick: Tick, name: str, span: Span, rows: pl.DataFrame, expires_with_samples: bool) -> None:
-    # In order of time, so that a query for a range skips the rest.
-    store, rows = tick.store, rows if rows["time"].is_sorted() else rows.sort("time", maintain_order=True)
+    """Rows outside the span are left out. They are stored in order of time, so that a query skips other ranges."""
+    store, time_us = tick.store, rows["time"].to_physical().to_numpy()
+    at = np.flatnonzero((time_us >= epoch_us(span.start)) & (time_us < epoch_us(span.end)))
+    if len(at) < rows.height or (np.diff(time_us) < 0).any():
+        rows = rows[at[np.argsort(time_us[at], kind="stable")]]
     if expires_with_samples:
         store.summaries.replace(name, span, rows, timedelta(days=tick.settings.store.raw_days))
     else:
@@ -164,7 +174,13 @@ class _Counters:
     def _derive(self, whole: Span) -> list[Span]:
         tick, done = self.tick, []
         for span in self._cut_at_recablings(whole):
-            shares = self._minutes(span)
+            rows, open_minutes = self._read(span), self.memory.open_minutes
+            # The newest minute is offered whenever the watermark moves, and counters come less often than that.
+            if span.start in self.tails and open_minutes.get(self.record) == (span.start, rows.height):
+                continue
+            if span.end > tick.watermark:
+                open_minutes[self.record] = span.start, rows.height
+            shares = self._minutes(span, rows)
             for time in shares[0].tails if shares else ():
                 self.tails[time] = pl.concat([share.tails[time] for share in shares])
             signs = pl.concat([share.signs for share in shares]) if shares else NO_SIGNS
@@ -183,8 +199,8 @@ class _Counters:
             edges = [piece.start, *sorted(cut for cut in cuts if cut < piece.end), piece.end]
             yield from (Span(*pair) for pair in pairwise(edges))
 
-    def _minutes(self, span: Span) -> list[Minutes]:
-        tick, limits, rows = self.tick, self.tick.settings.incidents, self._read(span)
+    def _minutes(self, span: Span, rows: pl.DataFrame) -> list[Minutes]:
+        tick, limits = self.tick, self.tick.settings.incidents
         past = self.tails.get(span.start)
         if past is None:
             past = self._read(Span(span.start - USUAL_LOOKBACK, span.start))

@@ -15,6 +15,7 @@ from tailwatch.service import Service
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.records import PORT_COUNTERS, PORT_KEY, PORT_METRICS, REAL
 from tailwatch_pipelines.signals import ports
+from tailwatch_pipelines.signals.arrays import hashes_of, numbered, selected
 from tailwatch_pipelines.signals.ports import CONCURRENT, ERROR_COUNTERS, LOW_IS_BAD, ROLLUP_SCHEMA
 from tailwatch_pipelines.signals.samples import SHORTEST_OUTAGE
 
@@ -91,11 +92,8 @@ class RecentRows:
 
     def __init__(self, rows: pl.DataFrame, fabric: Fabric) -> None:
         self.rows, self.fabric = rows, fabric
-        names = rows[list(PORT_KEY)]
-        self._series = names.hash_rows().rechunk().to_arrow().dictionary_encode().indices.to_numpy().astype(np.intp)
-        places = np.zeros(self._series.max() + 1, np.intp)
-        places[self._series] = np.arange(rows.height)
-        self._names = names[places].with_columns(id=pl.struct(ports.PORT).hash())
+        self._series, examples = numbered(hashes_of(rows, PORT_KEY))
+        self._names = selected(rows, PORT_KEY)[examples].with_columns(id=pl.struct(ports.PORT).hash())
 
     def means(self, figures: Iterable[str], ids: pl.Series | None = None) -> pl.DataFrame:
         rows, series, count, names = self.rows, self._series, self._names.height, list(figures)
@@ -103,7 +101,7 @@ class RecentRows:
         metrics = _metrics_behind(names)
         if ids is not None:
             at = np.flatnonzero(chosen[series])
-            rows, series = rows[["seconds", *metrics]][at], series[at]
+            rows, series = selected(rows, ["seconds", *metrics])[at], series[at]
         seconds, columns = rows["seconds"].to_numpy(), []
         for name in metrics:
             values, mean = rows[name].to_numpy().astype(np.float64, copy=False), np.full(count, np.nan)
