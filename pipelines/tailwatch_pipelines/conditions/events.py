@@ -4,9 +4,8 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from math import inf
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,9 +15,9 @@ from tailwatch_pipelines.conditions.registry import event_rules
 from tailwatch_pipelines.conditions.rules import Fall, Rule, Surge
 from tailwatch_pipelines.conditions.signs import APPEARED, HOLD_RATIO, SIGN_SCHEMA, SUBJECT
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
-from tailwatch_pipelines.signals.arrays import Hashes, hashes_of, numbered, places_in
+from tailwatch_pipelines.signals.arrays import Hashes, frame_of, hashes_of, numbered, places_in
 from tailwatch_pipelines.signals.ports import PRIORITY, RECEIVED
-from tailwatch_pipelines.signals.samples import MINUTE_US, Flags, Integers, epoch_us
+from tailwatch_pipelines.signals.samples import MINUTE_US, Flags, Integers, Reals, epoch_us
 
 MINUTE = timedelta(minutes=1)
 # A surge is judged against this much of its port's past.
@@ -51,18 +50,23 @@ class Event(BaseModel):
     recovery_seen: datetime | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Sign:
+class Sign(NamedTuple):
     time: datetime
     subject: Subject
-    kind: str
-    # The name of its rule.
+    # The name of its rule, or APPEARED.
     measure: str
     value: float
     worst: float
+    # For a surge, the higher of its siblings' and its own past.
     usual: float | None
     first: datetime
     last: datetime | None
+    # It is strong enough to begin an event.
+    begins: bool
+
+    @property
+    def kind(self) -> str:
+        return self.measure.partition("/")[0]
 
 
 class EventTracker:
@@ -82,87 +86,65 @@ class EventTracker:
 
     def feed(self, signs: pl.DataFrame, start: datetime) -> None:
         """The signs before `start`, back to PAST, serve only as the past."""
-        past: defaultdict[tuple[Subject, str], dict[datetime, Sign]] = defaultdict(dict)
-        telling = self._telling(signs, start)
-        for sign in telling:
-            past[sign.subject, sign.kind][sign.time] = sign
-        for sign in telling:
-            history = past[sign.subject, sign.kind]
-            if sign.time < start:
-                continue
-            if sign.kind == APPEARED:
-                for event in list(self._open.get(sign.subject, {}).values()):
-                    if (
-                        not isinstance(self._rules[event.kind], Fall)
-                        and sign.time not in past[sign.subject, event.kind]
-                    ):
+        telling = self._telling(signs, start) if signs.height else []
+        known = {(sign.subject, sign.kind, sign.time): sign for sign in telling}
+        for sign in (sign for sign in telling if sign.time >= start):
+            ongoing = self._open[sign.subject]
+            if sign.measure == APPEARED:
+                # A whole minute without a sign clears a level. A gauge has to show that it is back.
+                for kind, event in list(ongoing.items()):
+                    if not isinstance(self._rules[kind], Fall) and (sign.subject, kind, sign.time) not in known:
                         self._end(event, sign, sign.time)
-            elif ongoing := self._open.get(sign.subject, {}).get(sign.kind):
-                self._continue(ongoing, sign, history)
-            else:
-                self._begin(sign, history, past[sign.subject, APPEARED])
+            elif sign.kind in ongoing:
+                self._continue(ongoing[sign.kind], sign, known.get((sign.subject, sign.kind, sign.time - MINUTE)))
+            elif sign.begins:
+                ongoing[sign.kind] = _event(sign, self._rules[sign.measure], sign.usual)
+                if isinstance(self._rules[sign.measure], Fall):
+                    self._continue(ongoing[sign.kind], sign, None)
 
     def _telling(self, signs: pl.DataFrame, start: datetime) -> list[Sign]:
-        """Only the signs of what is open or may begin. On a busy fabric most ports are as they always are."""
-        if signs.is_empty():
-            return []
+        """Only the signs of what is open or begins, in order. On a busy fabric most ports are as they always are."""
         subjects, (numbers, examples) = hashes_of(signs, SUBJECT), numbered(hashes_of(signs, ["kind"]))
-        names: list[str] = signs["kind"][examples].to_list()
-        keys = subjects + _kind_hashes(name.partition("/")[0] for name in names)[numbers]
-        wanted = self._may_begin(signs, start, keys, [self._rules.get(name) for name in names], numbers)
+        measures: list[str] = signs["kind"][examples].to_list()
+        keys = subjects + _kind_hashes(measure.partition("/")[0] for measure in measures)[numbers]
+        rules = [self._rules.get(measure) for measure in measures]
+        begins, usual = self._beginnings(signs, subjects, keys, rules, numbers)
+        begins &= signs["time"].to_physical().to_numpy() >= epoch_us(start)
         opened = [(subject, kind) for subject, events in self._open.items() for kind in events]
-        if not opened and not wanted.any():
+        if not opened and not begins.any():
             return []
         rows = pl.DataFrame([one for one, _ in opened], {name: SIGN_SCHEMA[name] for name in SUBJECT}, orient="row")
         open_subjects = hashes_of(rows, SUBJECT)
-        open_keys = open_subjects + _kind_hashes(kind for _, kind in opened)
-        appearances = np.concatenate([subjects[wanted], open_subjects]) + _kind_hashes([APPEARED])
-        at = np.flatnonzero(places_in(np.concatenate([keys[wanted], open_keys, appearances]), keys) >= 0)
-        telling = [Sign(row[0], row[1:5], row[5].partition("/")[0], *row[5:]) for row in signs[at].iter_rows()]
-        return sorted(telling, key=lambda sign: (sign.time, sign.kind != APPEARED, sign.measure))
+        appearances = np.concatenate([subjects[begins], open_subjects]) + _kind_hashes([APPEARED])
+        wanted = [keys[begins], open_subjects + _kind_hashes(kind for _, kind in opened), appearances]
+        at = np.flatnonzero(places_in(np.concatenate(wanted), keys) >= 0)
+        telling = signs[at].with_columns(frame_of({"usual": usual[at], "begins": begins[at]}))
+        found = [Sign(row[0], row[1:5], *row[5:]) for row in telling.iter_rows()]
+        return sorted(found, key=lambda sign: (sign.time, sign.measure != APPEARED, sign.measure))
 
-    def _may_begin(
-        self, signs: pl.DataFrame, start: datetime, keys: Hashes, rules: list[Rule | None], numbers: Integers
-    ) -> Flags:
-        """Each sign's rule is `rules[number]`. Of a surge's past, only the minute before last is looked at here."""
-        floors = np.array([rule.floor if rule else inf for rule in rules])[numbers]
+    def _beginnings(
+        self, signs: pl.DataFrame, subjects: Hashes, keys: Hashes, rules: list[Rule | None], numbers: Integers
+    ) -> tuple[Flags, Reals]:
+        """Each sign's `begins` and `usual`. Its rule is `rules[number]`; its key stands for subject and kind."""
+        floors = np.array([rule.floor if rule else np.inf for rule in rules])[numbers]
         falls, surges = (np.array([isinstance(rule, sort) for rule in rules])[numbers] for sort in (Fall, Surge))
-        value, worst, usual = (signs[name].to_numpy() for name in ("value", "worst", "usual"))
-        time_us = signs["time"].to_numpy().view(np.int64)
-        moments = keys + time_us.view(np.uint64)
-        earlier = np.append(value, 0)[places_in(moments + np.uint64(2 * MINUTE_US), moments)]
-        surge_floors = np.fmax(floors, np.fmax(self._limits.over_siblings * usual, self._limits.over_past * earlier))
-        strong: Flags = np.where(falls, usual - worst, value) >= np.where(surges, surge_floors, floors)
-        return strong & (time_us >= epoch_us(start))
+        value, worst, usual = (signs[name].to_numpy(writable=True) for name in ("value", "worst", "usual"))
+        begins = np.where(falls, usual - worst, value) >= floors
+        begins &= ~(surges & (value < self._limits.over_siblings * usual))
+        if len(at := np.flatnonzero(begins & surges)):
+            own = _own_past(at, subjects, keys, signs["time"].to_physical().to_numpy().view(np.uint64), value)
+            begins[at], usual[at] = value[at] >= self._limits.over_past * own, np.fmax(usual[at], own)
+        return begins, usual
 
-    def _begin(self, sign: Sign, history: dict[datetime, Sign], appearances: dict[datetime, Sign]) -> None:
-        rule, usual = self._rules[sign.measure], sign.usual
-        if isinstance(rule, Fall):
-            begins = usual is not None and usual - sign.worst >= rule.floor
-        elif isinstance(rule, Surge):
-            own = _own_past(sign, history, appearances)
-            limits = self._limits
-            begins = own is not None and sign.value >= max(
-                rule.floor, limits.over_siblings * (usual or 0), limits.over_past * own
-            )
-            usual = max(usual or 0, own or 0)
-        else:
-            begins = sign.value >= rule.floor
-        if begins:
-            event = self._open[sign.subject][sign.kind] = _event(sign, rule, usual)
-            if isinstance(rule, Fall):
-                self._continue(event, sign, history)
-
-    def _continue(self, event: Event, sign: Sign, history: dict[datetime, Sign]) -> None:
+    def _continue(self, event: Event, sign: Sign, minute_before: Sign | None) -> None:
         rule = self._rules[sign.measure]
         if isinstance(rule, Fall):
             if (event.usual or 0) - sign.value < rule.floor / 2:
                 self._end(event, sign, sign.last or sign.first)
         elif sign.value <= (event.usual or 0) * (HOLD_RATIO if isinstance(rule, Surge) else 0):
-            before = history.get(sign.time - MINUTE)
-            self._end(event, sign, before.last if before and before.last else sign.time)
-        elif not event.harmful and (worse := _event(sign, rule, event.usual)).harmful:
-            update = worse.model_dump(include={"harmful", "summary", "value"})
+            self._end(event, sign, (minute_before and minute_before.last) or sign.time)
+        elif not event.harmful and sign.value >= rule.harmful_from:
+            update = _event(sign, rule, event.usual).model_dump(include={"harmful", "summary", "value"})
             self._open[sign.subject][sign.kind] = event.model_copy(update=update)
 
     def _end(self, event: Event, sign: Sign, time: datetime) -> None:
@@ -174,15 +156,17 @@ def _kind_hashes(kinds: Iterable[str]) -> Hashes:
     return np.array([hash(kind) for kind in kinds], np.int64).view(np.uint64)
 
 
-def _own_past(sign: Sign, history: dict[datetime, Sign], appearances: dict[datetime, Sign]) -> float | None:
-    """The highest of the last minutes, or None while they are too few. Given enough, the one before is left out, since
-    it may hold the onset."""
-    minutes = [sign.time - back * MINUTE for back in range(PAST // MINUTE + 1)]
-    known = next((minutes[: back + 1] for back, minute in enumerate(minutes) if minute in appearances), minutes)[1:]
-    if len(known) < LEAST_PAST_MINUTES:
-        return None
-    past = known[1:] if len(known[1:]) > LEAST_PAST_MINUTES else known
-    return max(history[minute].value if minute in history else 0.0 for minute in past)
+def _own_past(at: Integers, subjects: Hashes, keys: Hashes, time_us: Hashes, values: Reals) -> Reals:
+    """For the signs `at`: the highest value in the minutes of PAST since their subject appeared, or NaN while those are
+    too few. Given enough, the minute just before is left out, since it may hold the onset."""
+    back = np.arange(PAST // MINUTE + 1)
+    minutes = time_us[at, None] - (back * MINUTE_US).astype(np.uint64)
+    wanted = np.stack([keys[at, None] + minutes, (subjects[at] + _kind_hashes([APPEARED]))[:, None] + minutes])
+    own, appeared = places_in(keys + time_us, wanted.ravel()).reshape(wanted.shape)
+    known = np.where(appeared >= 0, back, back[-1]).min(axis=1, keepdims=True)
+    counts = (back <= known) & (back > (known > LEAST_PAST_MINUTES + 1))
+    highest = np.where(counts & (own >= 0), values[own], 0).max(axis=1)
+    return np.where(known[:, 0] >= LEAST_PAST_MINUTES, highest, np.nan)
 
 
 def _event(sign: Sign, rule: Rule, usual: float | None) -> Event:

@@ -5,9 +5,11 @@ Ranks finish together, so the shortest duration is the transfer and the rest is 
 
 from datetime import timedelta
 
+import numpy as np
 import polars as pl
 
 from tailwatch_pipelines.histograms import bin_of
+from tailwatch_pipelines.signals.arrays import hashes_of, numbered
 
 # Collectives are alike when these agree. Algorithm and protocol are left out: a switch between them is a finding.
 SHAPE = ("job", "op", "bytes", "nranks")
@@ -30,13 +32,16 @@ def _numbered(ranks: pl.DataFrame) -> pl.DataFrame:
 
     A restarted job counts from the same numbers again, so rows that are far apart in time are other collectives.
     """
-    key = pl.struct(*COLLECTIVE, pl.when(_ALONE).then(pl.int_range(pl.len())).alias("row"))
-    rows = ranks.with_columns(collective=key.hash())
-    spreads = rows.lazy().group_by("collective").agg(spread=pl.col("time").max() - pl.col("time").min())
-    reused = spreads.filter(pl.col("spread") > RANK_SPREAD).collect()["collective"]
-    if reused.is_empty():
+    alone = np.isnan(ranks["seq"].to_numpy()) | (ranks["op"] == "SendRecv").to_numpy()
+    hashes = hashes_of(ranks, COLLECTIVE) + (alone * np.arange(1, ranks.height + 1)).astype(np.uint64)
+    rows, (numbers, examples) = ranks.hstack([pl.Series("collective", hashes)]), numbered(hashes)
+    time_us = ranks["time"].to_physical().to_numpy()
+    first_us = time_us[examples]
+    np.minimum.at(first_us, numbers, time_us)
+    reused = hashes[time_us - first_us[numbers] > RANK_SPREAD.total_seconds() * 1e6]
+    if not len(reused):
         return rows
-    is_reused = pl.col("collective").is_in(reused.implode())
+    is_reused = pl.col("collective").is_in(pl.Series(reused).implode())
     restarts = (pl.col("time") > END.cum_max().shift() + RANK_SPREAD).fill_null(False).cum_sum().over("collective")
     apart = rows.filter(is_reused).sort("time").with_columns(collective=pl.struct("collective", restarts).hash())
     return pl.concat([rows.filter(~is_reused), apart])

@@ -154,6 +154,8 @@ class _Counters:
         """Gives the spans whose signs were written."""
         for time in [time for time in self.tails if overlap(Span(time - LOOKBACK, time), changed)]:
             del self.tails[time]
+        if changed and min(changed).start < self.memory.open_minutes.get(self.record, (EARLIEST, 0))[0]:
+            del self.memory.open_minutes[self.record]
         done: list[Span] = []
         for span in merge_spans(changed, USUAL_EFFECT):
             usual = self._unfolded(span.widened(timedelta(), USUAL_EFFECT))
@@ -174,12 +176,12 @@ class _Counters:
     def _derive(self, whole: Span) -> list[Span]:
         tick, done = self.tick, []
         for span in self._cut_at_recablings(whole):
-            rows, open_minutes = self._read(span), self.memory.open_minutes
-            # The newest minute is offered whenever the watermark moves, and counters come less often than that.
-            if span.start in self.tails and open_minutes.get(self.record) == (span.start, rows.height):
-                continue
+            rows = self._read(span)
             if span.end > tick.watermark:
-                open_minutes[self.record] = span.start, rows.height
+                # The newest minute is offered whenever the watermark moves, and counters come less often than that.
+                if self.memory.open_minutes.get(self.record) == (span.start, rows.height):
+                    continue
+                self.memory.open_minutes[self.record] = span.start, rows.height
             shares = self._minutes(span, rows)
             for time in shares[0].tails if shares else ():
                 self.tails[time] = pl.concat([share.tails[time] for share in shares])
