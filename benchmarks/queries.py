@@ -1,12 +1,15 @@
-"""Two dashboard queries beside VictoriaMetrics: the median of seven runs, with every result cache defeated."""
+"""A dashboard query beside the baseline and VictoriaMetrics:
+the median of seven runs, with every result cache defeated."""
 
 import statistics
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import polars as pl
 
 from benchmarks import servers, wire
+from benchmarks.baseline import releases
 from benchmarks.measure import require, row, table
 from tailwatch.demo.simulator import Sampling
 
@@ -15,27 +18,29 @@ P99_BY_JOB = "histogram_quantile(0.99, sum(histogram_over_time(collectives_durat
 WORST_PORTS = "topk(20, rate(ports_tx_bytes[1h]))"
 
 
-def run(folder):
-    day = wire.busy_cluster(64, hours_ago=26, sampling=Sampling(None, None, timings=False))
-    hour = wire.busy_cluster(1024, hours_ago=3)
+def run(folder, only="worst"):
+    """`queries=p99` takes the other query."""
     with ExitStack() as stack:
-        ours = stack.enter_context(servers.tailwatch(folder / "tailwatch"))
-        peers = [
-            stack.enter_context(servers.victoria_metrics(folder / str(number), program))
-            for number, program in enumerate(servers.peer_programs())
+        contenders = [
+            *(servers.tailwatch(folder / name, env=env, name=name) for name, env in releases(folder).items()),
+            *(servers.victoria_metrics(folder / str(n), program) for n, program in enumerate(servers.peer_programs())),
         ]
-        loads = [(_collective_lines(day.advance(3600)["collectives"]) for _ in range(24))]
-        loads.append(wire.line_protocol(hour.advance(60)["ports"]) for _ in range(60))
-        for body in (body for load in loads for body in load):
-            for server in (ours, *peers):
+        running = list(map(stack.enter_context, contenders))
+        if only == "worst":
+            simulator = wire.busy_cluster(1024, hours_ago=3)
+            bodies = (wire.line_protocol(simulator.advance(60)["ports"]) for _ in range(60))
+            query = "worst 20 of 4,096 ports over an hour", "worst-ports", {"worst_by": "utilisation"}, WORST_PORTS, 20
+        else:
+            simulator = wire.busy_cluster(64, hours_ago=26, sampling=Sampling(None, None, timings=False))
+            bodies = (_collective_lines(simulator.advance(3600)["collectives"]) for _ in range(24))
+            query = "p99 by job over a day, 64 GPUs", "collective-shapes", {}, P99_BY_JOB, 4
+        for body in bodies:
+            for server in running:
                 server.send("line protocol", [body])
-        for server in (ours, *peers):
+        for server in running:
             server.settle()
         time.sleep(5)
-        table("query", "server", "milliseconds", "Tailwatch is")
-        _compare(ours, peers, "p99 by job over a day, 64 GPUs", day, "collective-shapes", {}, P99_BY_JOB, 4)
-        worst = {"worst_by": "utilisation"}
-        _compare(ours, peers, "worst 20 of 4,096 ports over an hour", hour, "worst-ports", worst, WORST_PORTS, 20)
+        _compare(running, simulator, *query)
 
 
 def _collective_lines(collectives):
@@ -46,24 +51,23 @@ def _collective_lines(collectives):
     return wire.lines(collectives, line)
 
 
-def _compare(ours, peers, name, simulator, route, params, promql, least_rows):
+def _compare(running, simulator, name, route, params, promql, least_rows):
     start = int(simulator.scenario.start.timestamp())
     end = start + int(simulator.elapsed)
 
-    def ask_tailwatch(run):
-        answer = ours.client.get(f"/api/v1/series/{route}", params={"from": start + 60 * run, "to": end, **params})
-        return answer.raise_for_status().json()["rows"]
+    def ask(server, run):
+        if isinstance(server, servers.Tailwatch):
+            answer = server.client.get(
+                f"/api/v1/series/{route}", params={"from": start + 60 * run, "to": end, **params}
+            )
+            return answer.raise_for_status().json()["rows"]
+        answer = server.client.get("/api/v1/query", params={"query": promql, "time": end - run, "nocache": 1})
+        return answer.raise_for_status().json()["data"]["result"]
 
-    own = _median_ms(ask_tailwatch, least_rows)
-    row(name, "Tailwatch", f"{own:.0f}", "")
-    for peer in peers:
-
-        def ask_peer(run, peer=peer):
-            answer = peer.client.get("/api/v1/query", params={"query": promql, "time": end - run, "nocache": 1})
-            return answer.raise_for_status().json()["data"]["result"]
-
-        theirs = _median_ms(ask_peer, least_rows)
-        row("", peer.name, f"{theirs:.0f}", f"{theirs / own:.1f}x as fast")
+    table("query", "server", "milliseconds", "Tailwatch is")
+    times = [_median_ms(partial(ask, server), least_rows) for server in running]
+    for server, own in zip(running, times, strict=True):
+        row(name, server.name, f"{own:.0f}", f"{own / times[0]:.1f}x as fast")
 
 
 def _median_ms(ask, least_rows):

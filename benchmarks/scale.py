@@ -1,5 +1,6 @@
 """A whole cluster sent at twice real time, with a pause storm in it: ports and GPUs every 10 s, and a collective a
-rank and second. Ports come as line protocol, the rest as CSV. The largest is run again with dashboards refreshing."""
+rank and second. Ports come as line protocol, the rest as CSV.
+`scale=GPUS` sets the size. Add `,baseline` to run the baseline too, or `,dashboards` to have ten panels refresh."""
 
 import threading
 import time
@@ -9,6 +10,7 @@ from datetime import datetime
 import httpx
 
 from benchmarks import servers, wire
+from benchmarks.baseline import releases
 from benchmarks.measure import memory_mib, require, row, table
 from tailwatch.demo.simulator import Fault
 
@@ -19,23 +21,16 @@ ROWS_A_REQUEST = 25_000
 PANELS = ("summary", "incidents", "lost", "collectives", "gpus", "fabric", "worst-ports", "port", "rails", "uplinks")
 
 
-def run(folder, sizes="1024,10240,16384"):
-    sizes = [int(size) for size in sizes.split(",")]
+def run(folder, gpus="16384"):
+    gpus, _, wanted = gpus.partition(",")
+    steps, rows = _prepared(folder, int(gpus))
     table(
-        "GPUs",
-        "dashboards",
-        "speed kept",
-        "CPU s per data s",
-        "answer to a step, s",
-        "peak MiB",
-        "incident",
-        "found after, data s",
+        "release", "speed kept", "CPU s per data s", "answer to a step, s", "peak MiB", "incident", "open after, data s"
     )
-    for gpus in sizes:
-        steps, rows = _prepared(folder, gpus)
-        for dashboards in (False, True) if gpus == sizes[-1] else (False,):
-            with servers.tailwatch(folder / f"{gpus}-{dashboards}") as server:
-                row(f"{gpus:,}", "refreshing" if dashboards else "none", *_play(server, steps, rows, dashboards))
+    for name, env in releases(folder).items():
+        if name == "Tailwatch" or wanted == "baseline":
+            with servers.tailwatch(folder / name, env=env) as server:
+                row(name, *_play(server, steps, rows, dashboards=wanted == "dashboards"))
 
 
 def _prepared(folder, gpus):

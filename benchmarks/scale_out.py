@@ -1,8 +1,7 @@
-"""Workers, S3 and Ray against the single process, on real Kafka and SeaweedFS, with a simulated cluster. Ports come as
+"""Workers and S3 against the single process, on real Kafka and SeaweedFS, with a simulated cluster. Ports come as
 gnmic events of ten values, collectives as 100 Inspector lines a message, and the rest as CSV. A sample is one counter's
 or gauge's value, or one rank's collective."""
 
-import os
 import random
 import statistics
 import time
@@ -10,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import polars as pl
 
@@ -21,7 +19,7 @@ from tailwatch.demo.simulator import Fault
 from tailwatch.store.sealing import seal_everything
 from tailwatch_pipelines.records import GPU_METRICS, SAMPLE_RECORDS, concat_records
 from tests.scale_out.archives import bucket_of
-from tests.scale_out.cluster import ray_cluster, wait_until_shared, worker
+from tests.scale_out.cluster import wait_until_shared, worker
 from tests.support.kafka import Broker
 from tests.support.programs import wait_for
 from tests.support.s3 import S3Server, archive_environment
@@ -80,12 +78,7 @@ def _costs(folder, broker, s3, gpus):
         show("its compaction alone", _spent(lambda: (seal_everything(heir.store), heir.archive.publish())))
         with heir.store.database.reading() as session:
             sealed_bytes = session.value("SELECT sum(bytes) FROM segments")
-    show(f"its analysis alone, {TURN_SECONDS} s a turn", _analysis_seconds(folder / "local", turns)[0])
-    with _ray(folder / "ray-costs") as env:
-        on_ray = {"executor": "ray", "ray": {"address": env["TAILWATCH_RAY__ADDRESS"]}}
-        here, there = _analysis_seconds(folder / "on-ray", turns, **on_ray)
-    show("that analysis with Ray: in the service", here)
-    show("that analysis with Ray: on the nodes", there)
+    show(f"its analysis alone, {TURN_SECONDS} s a turn", _analysis_seconds(folder / "local", turns))
     print(
         f"\nAt {FLEET_GPUS:,} GPUs, projected: {samples * scale:,.0f} samples, {sum(rows.values()) * scale:,.0f} rows "
         f"and {sum(map(len, messages)) * scale / 1e6:,.0f} MB of messages a second; "
@@ -125,18 +118,14 @@ def _follow_all(service, rows):
         require(not service.problems(), service.problems())
 
 
-def _analysis_seconds(folder, turns, **settings):
-    """In this process, and in Ray's."""
-    here = there = 0.0
-    with open_service(folder, **settings) as service:
-        for number, records in enumerate(turns):
+def _analysis_seconds(folder, turns):
+    costs = []
+    with open_service(folder) as service:
+        for records in turns:
             store_records(service, records)
-            before = _ray_seconds()
-            spent = _spent(service.monitor.catch_up)
-            # The first turn also reads the cabling and starts Ray's workers, which a running service does not.
-            here, there = (here + spent, there + _ray_seconds() - before) if number else (0, 0)
-        require(not service.problems(), service.problems())
-    return [seconds * len(turns) / (len(turns) - 1) for seconds in (here, there)]
+            costs.append(_spent(service.monitor.catch_up))
+    # The first turn also reads the cabling, which a running service does not.
+    return statistics.mean(costs[1:]) * len(turns)
 
 
 def _delays(folder, broker, s3):
@@ -211,22 +200,6 @@ def _scaled(folder, broker, archive):
         server = stack.enter_context(servers.tailwatch(folder, env=env))
         wait_until_shared(workers, PARTITIONS)
         yield server, topic, workers
-
-
-@contextmanager
-def _ray(folder):
-    folder.mkdir()
-    with ray_cluster(folder) as env:
-        os.environ.update({name: value for name, value in env.items() if name.startswith("RAY_")})
-        yield env
-
-
-def _ray_seconds(pid=None, is_ray=False):
-    """Of the Ray cluster among this process's children."""
-    pid = pid or os.getpid()
-    is_ray = is_ray or b"ray_nodes.py" in Path(f"/proc/{pid}/cmdline").read_bytes()
-    children = [child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
-    return is_ray * cpu_seconds(pid) + sum(_ray_seconds(child, is_ray) for child in children)
 
 
 def _spent(work):

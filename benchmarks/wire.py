@@ -1,5 +1,6 @@
 """Simulated records as the bytes that collectors send."""
 
+import io
 import struct
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -90,6 +91,13 @@ def inspector_lines(collectives):
         ),
     )  # fmt: skip
     return _messages(collectives, line.struct.json_encode())
+
+
+def parquet_bodies(records, most_rows=50_000):
+    for rows in records.values():
+        for part in rows.select(column.name for column in rows if column.count()).iter_slices(most_rows):
+            part.write_parquet(body := io.BytesIO())
+            yield body.getvalue()
 
 
 def lines(rows, line):

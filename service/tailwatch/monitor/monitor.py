@@ -96,9 +96,9 @@ class Monitor:
         """Run the analyses that have rested. One that fails is reported, and gets the same changes again."""
         journal = self._store.journal
         with self._turn():
-            had_backlog = journal.has_backlog
+            had_backlog = bool(journal.backlog_minutes)
             goal = self._goal(int(self._backlog_minutes))
-            paused, has_backlog = self._input_has_paused(goal), had_backlog or journal.has_backlog
+            paused, has_backlog = self._input_has_paused(goal), had_backlog or bool(journal.backlog_minutes)
             urgent_seconds = 0.0
             for analysis in self._analyses:
                 rested = time.monotonic() >= self._rests_until.get(analysis.name, 0)

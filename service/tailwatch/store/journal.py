@@ -113,8 +113,8 @@ class Journal:
             return Place(serial=self.serial, watermark=latest)
 
     @property
-    def has_backlog(self) -> bool:
-        return any(entry.serial == _BACKLOG for entry in self._entries)
+    def backlog_minutes(self) -> int:
+        return len({entry.minute for entry in self._entries if entry.serial == _BACKLOG})
 
     def place(self, reader: str) -> Place:
         return self._places.get(reader, Place())
@@ -142,7 +142,7 @@ class Journal:
 
     def slowest(self, readers: list[str]) -> Place:
         """With a backlog, nobody has read the last commit."""
-        with_backlog = self.serial - self.has_backlog
+        with_backlog = self.serial - bool(self.backlog_minutes)
         places = [self.place(reader) for reader in readers]
         return Place(serial=min(with_backlog, *(p.serial for p in places)), watermark=min(p.watermark for p in places))
 
@@ -173,7 +173,7 @@ class Journal:
             }
         )
         waiting = [] if most_minutes is None else old[most_minutes:]
-        if waiting or self.has_backlog:
+        if waiting or self.backlog_minutes:
             with self._rewriting() as session:
                 session.run(
                     """UPDATE journal SET serial = CASE WHEN epoch(minute) / 60 BETWEEN $1 AND $2 THEN $3 ELSE $4 END

@@ -38,6 +38,8 @@ class Lag(BaseModel):
     data_seconds: float | None
     # Commits that the slowest analysis has yet to see; 0 means that every result is up to date.
     unanalysed_commits: int
+    # Minutes of old data that wait while newer data is analysed first.
+    backlog_minutes: int
     queued_bytes: int
     last_turn_seconds: dict[str, float]
 
@@ -88,6 +90,7 @@ def status(service: ServiceDep) -> Status:
         lag=Lag(
             data_seconds=(service.clock() - watermark).total_seconds() if watermark else None,
             unanalysed_commits=store.journal.serial - service.monitor.analysed().serial,
+            backlog_minutes=store.journal.backlog_minutes,
             queued_bytes=service.ingestor.queued_bytes,
             last_turn_seconds=dict(service.monitor.last_turn_seconds),
         ),
