@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import polars as pl
 import pytest
@@ -6,6 +8,7 @@ from polars.testing import assert_frame_equal
 from tailwatch.monitor import derive, rollups
 from tailwatch.monitor.events import SIGNS
 from tailwatch_pipelines.conditions.signs import SIGN_SCHEMA
+from tailwatch_pipelines.executor import Executor
 from tailwatch_pipelines.records import PORT_KEY
 from tests.incidents.clusters import at, events_in, links, port
 from tests.support.service import open_service, store_records
@@ -80,6 +83,52 @@ def test_any_batching_late_rows_and_a_restart_give_what_one_pass_does(tmp_path, 
     assert_frame_equal(found[0], expected[0])
     assert_frame_equal(found[1], expected[1])
     assert found[2] == expected[2]
+
+
+def test_shares_that_travel_to_other_processes_give_the_same(tmp_path, monkeypatch):
+    records, local = dirty_samples(np.random.default_rng(4)), Executor.map
+
+    def travelling(self, function, frame, key):
+        return pickle.loads(pickle.dumps(local(self, pickle.loads(pickle.dumps(function)), frame, key)))
+
+    with open_service(tmp_path / "whole") as whole, open_service(tmp_path / "shares") as shares:
+        give(whole, records)
+        monkeypatch.setattr("tailwatch_pipelines.executor.ROWS_A_SHARE", 100)
+        monkeypatch.setattr(Executor, "map", travelling)
+        give(shares, records)
+        assert_frame_equal(derived(shares)[1], derived(whole)[1])
+        assert events_in(shares) == events_in(whole) != []
+
+
+def test_a_port_that_arrives_in_the_middle_of_a_turn_is_judged_by_the_next(service, monkeypatch):
+    store_records(service, {"ports": port("leaf", "old", 200, tx_bytes=5e9), "links": links(("leaf", "new", "b", "c"))})
+    update, down = derive._Counters.update, port("leaf", "new", 200, tx_bytes=0, gauges={"link_up": lambda _: 0})
+
+    def interrupted(self, changed):
+        store_records(service, {"ports": down})
+        return update(self, changed)
+
+    monkeypatch.setattr(derive._Counters, "update", interrupted)
+    for _ in range(2):
+        give(service, {})
+    assert [(event.kind, event.port) for event in events_in(service)] == [("link_down", "new")]
+
+
+def test_events_catch_up_after_a_turn_that_failed(service, monkeypatch):
+    rows = port("leaf", "sick", 50, crc_errors=50)
+    give(service, {"ports": rows.head(1)})
+    with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
+        broken.setattr(derive.events, "update", lambda *_: 1 / 0)
+        give(service, {"ports": rows})
+    give(service, {})
+    assert [event.kind for event in events_in(service)] == ["link_errors"]
+
+
+def test_rows_that_report_little_or_nothing_are_no_trouble(service):
+    gpus = pl.DataFrame({"time": [at(0), at(10)], "host": "node", "gpu": 0, "temp_c": 50.0})
+    give(service, {"ports": port("leaf", "swp1", 10, gauges={"mtu": lambda _: 9000}), "gpus": gpus})
+    _, minutes, events = derived(service)
+    assert (minutes.select("seconds", "mtu", "drops").rows(), events) == ([(None, 9000, None)], [])
 
 
 def test_a_steady_stream_is_not_read_again_before_its_open_minute(service, monkeypatch):

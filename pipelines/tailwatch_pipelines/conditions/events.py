@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +15,11 @@ from tailwatch_pipelines.conditions.registry import event_rules
 from tailwatch_pipelines.conditions.rules import Fall, Rule, Surge
 from tailwatch_pipelines.conditions.signs import APPEARED, HOLD_RATIO, SIGN_SCHEMA, SUBJECT
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
+from tailwatch_pipelines.history import MINUTE
 from tailwatch_pipelines.signals.arrays import Hashes, frame_of, hashes_of, numbered, places_in
 from tailwatch_pipelines.signals.ports import PRIORITY, RECEIVED
 from tailwatch_pipelines.signals.samples import MINUTE_US, Flags, Integers, Reals, epoch_us
 
-MINUTE = timedelta(minutes=1)
 # A surge is judged against this much of its port's past.
 PAST = 10 * MINUTE
 # One minute may be quiet by chance.

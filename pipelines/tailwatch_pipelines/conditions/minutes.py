@@ -55,7 +55,9 @@ class MinutePass:
         samples, start_us = samples_of(self.record, rows), epoch_us(self.start)
         minutes, subjects = by_minute(samples), samples.names
         if self.roles is not None:
-            subjects = subjects.join(self.roles, on=PORT, how="left", maintain_order="left")
+            # A port whose first rows came after the roles were drawn up has none until the next turn.
+            known = subjects.lazy().join(self.roles.lazy(), on=PORT, how="left", maintain_order="left")
+            subjects = known.with_columns(pl.col(pl.Boolean).fill_null(False)).collect()
         readings = Readings(samples, minutes, subjects, self.xmit_wait_tick_seconds)
         return Minutes(
             find_signs(readings, event_rules(self.limits, self.record), start_us, self.earlier),

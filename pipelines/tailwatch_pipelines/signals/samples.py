@@ -12,13 +12,14 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tailwatch_pipelines.history import INSTANT
 from tailwatch_pipelines.signals.arrays import as_times, frame_of, hashes_of, numbered, selected
 
 Reals = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-MINUTE_US, MICROSECOND = 60_000_000, timedelta(microseconds=1)
+MINUTE_US = 60_000_000
 # A gap is an outage when it is this many times the interval before it, which allows for jitter and one missed scrape.
 OUTAGE_INTERVALS = 2.5
 # A shorter gap never is one, since a stream may skip several samples. A longer one than LONGEST_GAP always is.
@@ -92,7 +93,7 @@ class Samples:
     def tail(self, end_us: int) -> pl.DataFrame:
         """The raw rows before `end_us`, a whole minute, on which later samples depend: the last two of each metric."""
         assert self.source
-        kept, recent = np.zeros(len(self.series), np.bool_), self.time_us >= end_us - LOOKBACK // MICROSECOND
+        kept, recent = np.zeros(len(self.series), np.bool_), self.time_us >= end_us - LOOKBACK // INSTANT
         for at in self._reported_at:
             at = at[recent[at] & (self.time_us[at] < end_us)]
             series = np.append(self.series[at], [-1, -1])
@@ -107,7 +108,7 @@ class Samples:
         for at in self._reported_at:
             is_first, time_us = changes(self.series[at]), self.time_us[at]
             # Whether a long gap is an outage depends on the interval before it.
-            unsure = np.roll(is_first, 1) & (np.diff(time_us, prepend=0) > SHORTEST_OUTAGE // MICROSECOND)
+            unsure = np.roll(is_first, 1) & (np.diff(time_us, prepend=0) > SHORTEST_OUTAGE // INSTANT)
             at = at[(is_first | unsure) & (time_us >= start_us - MINUTE_US * (len(at) == len(self.series)))]
             found.append(self.series[at[np.isnan(self._observed[at])]])
         return np.concatenate(found)
@@ -132,7 +133,7 @@ class Samples:
 
 
 def epoch_us(time: datetime) -> int:
-    return (time - datetime(1970, 1, 1, tzinfo=UTC)) // MICROSECOND
+    return (time - datetime(1970, 1, 1, tzinfo=UTC)) // INSTANT
 
 
 def changes(values: NDArray[np.generic]) -> Flags:

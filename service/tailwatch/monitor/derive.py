@@ -14,7 +14,7 @@ import polars as pl
 from cachetools import FIFOCache
 
 from tailwatch.monitor import events, rollups
-from tailwatch.monitor.pieces import HOUR, INSTANT, MINUTE, floor_to, overlap, pieces
+from tailwatch.monitor.pieces import floor_to, overlap, pieces
 from tailwatch.monitor.recabling import recabling
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
@@ -22,7 +22,7 @@ from tailwatch_pipelines.conditions.minutes import COLUMNS, MinutePass, Minutes,
 from tailwatch_pipelines.conditions.signs import NO_SIGNS, SIGN_SCHEMA
 from tailwatch_pipelines.executor import FrameFunction
 from tailwatch_pipelines.fabric.model import Fabric
-from tailwatch_pipelines.history import EARLIEST, Span, Where, merge_spans
+from tailwatch_pipelines.history import EARLIEST, HOUR, INSTANT, MINUTE, Span, Where, merge_spans
 from tailwatch_pipelines.records import REAL, RecordName
 from tailwatch_pipelines.regressions import samples
 from tailwatch_pipelines.signals import collectives
@@ -184,7 +184,7 @@ class _Counters:
                 self.memory.open_minutes[self.record] = span.start, rows.height
             shares = self._minutes(span, rows)
             for time in shares[0].tails if shares else ():
-                self.tails[time] = pl.concat([share.tails[time] for share in shares])
+                self._keep_tail(time, pl.concat([share.tails[time] for share in shares]))
             signs = pl.concat([share.signs for share in shares]) if shares else NO_SIGNS
             _replace(tick, events.SIGNS[self.record], span, signs, expires_with_samples=True)
             if minutes := [share.rollups for share in shares if share.rollups is not None]:
@@ -193,6 +193,12 @@ class _Counters:
                     self.memory.unfolded = floor_to(tick.watermark, HOUR), tick.now
             done.append(span)
         return done
+
+    def _keep_tail(self, time: datetime, tail: pl.DataFrame) -> None:
+        """A large fabric's tail takes 60 MB, so those that it overtakes are dropped."""
+        for older in [older for older in self.tails if time - LOOKBACK < older < time - MINUTE]:
+            del self.tails[older]
+        self.tails[time] = tail
 
     def _cut_at_recablings(self, whole: Span) -> Iterator[Span]:
         recablings = self.tick.history.recablings if self.record == "ports" else []

@@ -4,11 +4,10 @@ from datetime import datetime
 
 import polars as pl
 
-from tailwatch.monitor.pieces import HOUR, INSTANT, MINUTE
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.conditions.events import PAST, Event, EventTracker
 from tailwatch_pipelines.conditions.signs import SIGN_SCHEMA
-from tailwatch_pipelines.history import Span, merge_spans
+from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, Span, merge_spans
 from tailwatch_pipelines.records import RecordName
 from tailwatch_pipelines.signals.samples import LONGEST_GAP
 
