@@ -24,6 +24,7 @@ from tailwatch_pipelines.records import TIME
 FILE_NAME = "tailwatch.duckdb"
 # Pinned, so that upgrading DuckDB never rewrites a store in a form that the previous release cannot open.
 STORAGE_VERSION = "v1.4.0"
+STREAM_ROWS = 2**17
 
 Schema = Mapping[str, pl.DataType]
 Change = TypeVar("Change")
@@ -47,6 +48,12 @@ class Session:
 
     def frame(self, sql: str, *params: object) -> pl.DataFrame:
         return in_utc(self.cursor.sql(sql, params=list(params)).pl())
+
+    def frames(self, sql: str, *params: object) -> Iterator[pl.DataFrame]:
+        """The rows in pieces, which spares DuckDB holding a copy of them all."""
+        for batch in self.cursor.sql(sql, params=list(params)).to_arrow_reader(STREAM_ROWS):
+            if batch.num_rows:
+                yield in_utc(pl.DataFrame(batch))
 
     def insert(self, table: str, frame: pl.DataFrame) -> None:
         """The frame's columns must be in the table's order."""

@@ -10,7 +10,7 @@ import polars as pl
 from tailwatch.clock import Clock
 from tailwatch.store import segments
 from tailwatch.store.budget import check_rows, rows_allowed
-from tailwatch.store.database import Database, Session, in_utc, selection
+from tailwatch.store.database import STREAM_ROWS, Database, Session, selection
 from tailwatch.store.files import FileStore
 from tailwatch.store.layout import migrate
 from tailwatch.store.recent import EPOCH, INSTANT, Recent, micros_of, stacked
@@ -19,7 +19,6 @@ from tailwatch_pipelines.history import ALWAYS, EARLIEST, LATEST, Span, Where, m
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName, Records
 
 HOUR = timedelta(hours=1)
-STREAM_ROWS = 2**17
 # Of each record's newest samples: about 130 MB.
 CELLS_IN_MEMORY = 16_000_000
 
@@ -186,8 +185,7 @@ class Rows:
     def stream_recent(self, session: Session, record: RecordName, span: Span = ALWAYS) -> Generator[pl.DataFrame]:
         """The samples that are not sealed."""
         sql, params = selection(record, list(RECORDS[record].schema), span, None)
-        for batch in session.cursor.sql(sql, params=params).to_arrow_reader(STREAM_ROWS):
-            yield in_utc(pl.DataFrame(batch))
+        yield from session.frames(sql, *params)
 
     def scanning(
         self, sealed: Sequence[segments.Segment], span: Span, where: Where | None

@@ -5,8 +5,8 @@ from dataclasses import astuple
 from datetime import datetime, timedelta
 
 from tailwatch.store import segments
-from tailwatch.store.database import quoted
 from tailwatch.store.journal import Place
+from tailwatch.store.recent import stacked
 from tailwatch.store.store import Store
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, RecordName
@@ -59,16 +59,16 @@ def _unsealed_hours(store: Store) -> list[tuple[RecordName, datetime, int]]:
 def _seal_hour(store: Store, record: RecordName, hour: datetime, count: int) -> None:
     """The slow part holds no lock. A crash leaves at most an unlisted file, which retention sweeps away."""
     parts = math.ceil(count / SEGMENT_ROWS)
-    columns = ", ".join(map(quoted, RECORDS[record].schema))
     for part in range(parts):
         chosen = f"FROM {record} WHERE time >= ? AND time < ? AND hash({SPLIT_BY[record]}) % {parts} = {part}"
         with store.database.write_lock:
             touched = store.journal.touched.get((record, hour))
         with store.database.snapshot() as session:
-            rows = session.frame(f"SELECT {columns} {chosen}", hour, hour + HOUR)
-        if rows.is_empty():
+            frames = list(session.frames(f"SELECT * {chosen}", hour, hour + HOUR))
+        if not frames:
             continue
-        segment = segments.write(store.files, record, rows, store.clock())
+        segment = segments.write(store.files, record, stacked(frames)[list(RECORDS[record].schema)], store.clock())
+        del frames
         with store.database.writing(alone=True) as session:
             if store.journal.touched.get((record, hour)) != touched:
                 store.files.delete([segment.path])

@@ -51,18 +51,21 @@ def encode(record: RecordName, rows: pl.DataFrame, target: BinaryIO) -> None:
     # Where each counter comes in a row of its own, like rows must lie together, or the gaps outweigh the data.
     sparse = [name for name in RECORDS[record].metrics if name in used and rows[name].has_nulls()]
     reports = [pl.sum_horizontal(pl.col(name).is_null() * 2**bit for bit, name in enumerate(sparse))] if sparse else []
-    rows = rows.sort(*reports, *SORT_ORDER[record]).select(used)
+    order = rows.select(pl.arg_sort_by([*reports, *(name for name in SORT_ORDER[record] if name in used)])).to_series()
+    rows = rows[used].rechunk()
     counting = {"time", "seq", *(name for name, dtype in rows.schema.items() if dtype == pl.UInt64)}
     deltas = [name for name in rows.columns if name in counting]
-    pq.write_table(
-        rows.to_arrow(),
+    with pq.ParquetWriter(
         target,
-        row_group_size=ROW_GROUP_ROWS,
+        rows.clear().to_arrow().schema,
         compression="zstd",
         compression_level=6,
         use_dictionary=[name for name in rows.columns if name not in deltas],
         column_encoding=dict.fromkeys(deltas, "DELTA_BINARY_PACKED"),
-    )
+    ) as writer:
+        # A row group at a time, so that no sorted copy of the whole is made.
+        for start in range(0, rows.height, ROW_GROUP_ROWS):
+            writer.write_table(rows[order.slice(start, ROW_GROUP_ROWS)].to_arrow())
 
 
 def write(files: FileStore, record: RecordName, rows: pl.DataFrame, now: datetime) -> Segment:
