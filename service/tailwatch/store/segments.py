@@ -51,8 +51,11 @@ def encode(record: RecordName, rows: pl.DataFrame, target: BinaryIO) -> None:
     # Where each counter comes in a row of its own, like rows must lie together, or the gaps outweigh the data.
     sparse = [name for name in RECORDS[record].metrics if name in used and rows[name].has_nulls()]
     reports = [pl.sum_horizontal(pl.col(name).is_null() * 2**bit for bit, name in enumerate(sparse))] if sparse else []
-    order = rows.select(pl.arg_sort_by([*reports, *(name for name in SORT_ORDER[record] if name in used)])).to_series()
-    rows = rows[used].rechunk()
+    keys = [rows[name] for name in SORT_ORDER[record] if name in used]
+    # As the numbers of an enum, names sort several times as fast.
+    keys = [key.cast(pl.Enum(key.unique().drop_nulls().sort())) if key.dtype == pl.String else key for key in keys]
+    order = rows.select(pl.arg_sort_by([*reports, *map(pl.lit, keys)])).to_series()
+    rows = rows[used]
     counting = {"time", "seq", *(name for name, dtype in rows.schema.items() if dtype == pl.UInt64)}
     deltas = [name for name in rows.columns if name in counting]
     with pq.ParquetWriter(
