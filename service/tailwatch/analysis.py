@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from pydantic import BaseModel
 
-from tailwatch.monitor.pace import PACE
+from tailwatch.monitor.incidents import COLLECTIVE_ACTIVITY
 from tailwatch.service import Service
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.regressions.results import Regression
@@ -34,7 +34,7 @@ def unaccounted_stops(service: Service, incidents: list[Incident]) -> list[tuple
     """Jobs whose collectives end well before the data does, where no GPU activity can tell a hang from an end."""
     store = service.store
     sql = "SELECT job, max(time) AS last FROM {summary} GROUP BY job ORDER BY job"
-    lasts, watermark = store.summaries.query(PACE["collectives"], sql), store.watermark()
+    lasts, watermark = store.summaries.query(COLLECTIVE_ACTIVITY, sql), store.watermark()
     if lasts is None or watermark is None or store.extent("gpus"):
         return []
     known = {*store.read("placements").drop_nulls("end")["job"], *(j for i in incidents if not i.end for j in i.jobs)}

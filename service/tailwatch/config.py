@@ -37,7 +37,14 @@ from tailwatch_pipelines.reports.thresholds import ReportThresholds
 
 TOKENS = ("token", "read_token", "ingest_token")
 # Settings that have lost their meaning, each with the reason. They are accepted, and ignored with a warning.
-RETIRED: dict[str, str] = {}
+RETIRED: dict[str, str] = {
+    "incidents.added_load_share": "a port's added load counts when the loss follows it in time",
+    "incidents.evidence_seconds": "the whole of a slowdown is compared with its surroundings",
+    "incidents.least_faint_seconds": "a faint slowdown must last half as long again as least_unexplained_seconds",
+    "incidents.paused_share": "incidents.events.paused_share is the one threshold for pauses",
+    "incidents.straggler_share": "each host is tested against the loss by itself",
+    "incidents.surge_ratio": "a port's pauses or errors count when the loss follows them in time",
+}
 
 
 class Settings(BaseSettings):

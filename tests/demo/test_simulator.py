@@ -148,13 +148,13 @@ def test_a_fault_spares_a_job_that_does_not_cross_it():
     assert run.simulator.lost_gpu_seconds["far"] == 0
 
 
-def test_ranks_wait_for_a_straggler_and_the_cost_is_what_they_waited():
+def test_ranks_wait_for_a_straggler_and_the_cost_is_the_added_step_time_on_every_gpu():
     run = Run(Fault("straggler", ONSET, 2 * ONSET, host=2, gpu=3), seconds=2 * ONSET + 10)
     assert run.ratio(pl.col("transfer_us").median()) < 1.2 < run.ratio(pl.col("mean_us").mean())
     rows = run.records["collectives"].filter(job="job-0")
-    baseline = rows.filter(pl.col("time") < run.onset).group_by("op").agg(usual=pl.col("duration_us").mean())
-    late = rows.filter(pl.col("time") >= run.onset).join(baseline, on="op")
-    measured = (late["duration_us"] - late["usual"]).sum() / 1e6
+    late, steps = rows.filter(pl.col("time") >= run.onset), run.records["timings"].filter(job="job-0", name="step")
+    usual = steps.filter(pl.col("time") < run.onset)["duration_us"].mean()
+    measured = (steps.filter(pl.col("time") >= run.onset)["duration_us"] - usual).sum() / 1e6
     assert run.simulator.lost_gpu_seconds["job-0"] == pytest.approx(measured, rel=0.05)
     shortest = late.filter(gpu=3).group_by("host").agg(pl.col("duration_us").mean()).sort("duration_us")
     assert shortest["host"][0] == "node02"

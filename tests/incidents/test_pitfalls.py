@@ -87,7 +87,8 @@ def test_a_nic_that_is_slow_from_the_start_holds_its_only_ring_to_its_speed():
         for host in HOSTS
     ]
     (incident,) = incidents_of({"collectives": ring(HOSTS, 130), "ports": stack(*ports), "links": STAR})
-    assert (incident.cause, origin(incident), incident.slowdown) == ("link_degraded", ("b", "mlx5_0"), 2)
+    assert (incident.cause, origin(incident)) == ("link_degraded", ("b", "mlx5_0"))
+    assert incident.slowdown == pytest.approx(1.2 / 1.1, abs=0.005), "half of each 0.2 s transfer, in a step of 1.2 s"
 
 
 def test_gpus_at_full_utilisation_that_wait_are_all_lost_and_the_idle_one_is_the_suspect():
@@ -168,5 +169,5 @@ def test_analyze_warns_of_a_job_that_stops_where_a_hang_cannot_be_told_from_an_e
 
 @pytest.mark.parametrize(("ratio", "seconds", "incidents"), [(1.15, 55, 0), (1.15, 120, 1), (1.5, 55, 1)])
 def test_a_faint_slowdown_with_no_cause_must_last_longer_than_a_clear_one(ratio, seconds, incidents):
-    rows = ring(["a", "b"], 400, transfer=during(200, 200 + seconds, 0.2 * ratio, 0.2))
+    rows = ring(["a", "b"], 400, transfer=during(200, 200 + seconds, 1.2 * ratio - 1, 0.2))
     assert len(incidents_of({"collectives": rows})) == incidents

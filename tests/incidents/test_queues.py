@@ -1,29 +1,4 @@
-import polars as pl
-import pytest
-
-from tailwatch_pipelines.incidents.queues import whole_ports
 from tests.incidents.clusters import during, events_of, incidents_of, port, ring, stack
-
-
-@pytest.mark.parametrize(
-    ("metric", "by_queue", "total"),
-    [
-        ("drops", {None: 10, "3": 7, "0": 3}, 10),
-        ("drops", {None: 10, "3": 10, "rx": 4, "3/wred": 2, "0/wred": 1}, 17),
-        ("drops", {"3": 7, "0": 3, "rx": 4, "3/rx": 4}, 14),
-        ("drops", {None: 10, "UC3": 10, "phy": 10, "kernel": 10, "driver": 10}, 10),
-        ("retransmits", {None: 1, "timeout": 5, "adaptive": 2}, 8),
-        ("crc_errors", {None: 5, "fcs": 5}, 5),
-        ("crc_errors", {"driver": 5, "fcs": 5}, 5),
-        ("pause_rx_frames", {"3": 5, "4": 1, "global": 6}, 6),
-        ("pause_rx_us", {"3": 5, "4": 2}, 5),
-        ("ecn_marked", {"rx": 9}, None),
-        ("ecn_marked", {"3": 2, "rx": 9}, 2),
-    ],
-)
-def test_each_packet_counts_once(metric, by_queue, total):
-    rows = pl.DataFrame({"port": "p", "queue": list(by_queue), metric: list(map(float, by_queue.values()))})
-    assert whole_ports(rows, ["port"], [metric], [])[metric].to_list() == [total]
 
 
 def test_marks_that_a_nic_received_are_not_its_own():

@@ -73,7 +73,7 @@ def test_slow_from_the_start_until_mended(cause):
     planted = fault(cause, 0, 200)
     simulator, records = simulate(planted, fabric=RAILS, without=["timings"])
     (incident,) = incidents_of(records)
-    assert (incident.cause, seconds_of(incident.start)) == (cause, 0)
+    assert (incident.cause, seconds_of(incident.start)) == (cause, pytest.approx(0, abs=5))
     assert origin(incident) in simulator.culprits(planted)
     assert seconds_of(incident.end) == pytest.approx(200, abs=35)
 

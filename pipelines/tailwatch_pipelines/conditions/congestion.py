@@ -1,13 +1,17 @@
 """A port with more to send than it can: a queue, ECN marks and their notifications, and drops."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+from tailwatch_pipelines.conditions.load import LEAST_ADDED_LOAD, added_load, hot_port, taken_from_siblings
 from tailwatch_pipelines.conditions.rules import AGAINST, Level, Readings, Rule, Surge, first_known
+from tailwatch_pipelines.conditions.surroundings import Condition, Surroundings
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
 from tailwatch_pipelines.signals.ports import PACKET_BYTES
 from tailwatch_pipelines.signals.samples import Flags, Reals
+from tailwatch_pipelines.wording import gbps
 
 # A burst's peak is this many times the queue's usual depth.
 BURST_RATIO = 10
@@ -62,3 +66,20 @@ def _is_burst(minutes: Readings, peaks: Reals) -> Flags:
 def _many_marked(limits: EventThresholds, minutes: Readings, marks: Reals) -> Flags:
     """Marks on a small share of the packets are congestion control at its ordinary work."""
     return ~(marks < limits.marked_share * minutes.rate("tx_bytes") / PACKET_BYTES)
+
+
+def find(around: Surroundings) -> Iterator[Condition]:
+    """Ports that carry more than when the job is well. A slowed job sends less, so new traffic is no symptom."""
+    gain = added_load(around)
+    for row in around.strongest(gain * ~around.on_host[:, None], LEAST_ADDED_LOAD):
+        if not taken_from_siblings(around, row, gain[row]):
+            condition = hot_port(around, "congestion", row, gain[row], "")
+            condition.prior *= 1 if around.fabric.faces_host(around.ports[row]) else 0.95
+            yield condition
+    # Without its cable, a flood still shows at the NIC that receives it.
+    received = around.port_values("rx_bytes")
+    flood = np.maximum(around.gain(received / around.line_bytes) - np.fmax(around.gain(around.load), 0), 0)
+    for row in around.strongest(flood * (around.on_host & (around.peer_row < 0))[:, None], 2 * LEAST_ADDED_LOAD):
+        usual, now = around.contrast(received[row], flood[row])
+        what = f"received {gbps(now)}, against {gbps(usual)}, and sent no more"
+        yield around.on_link("congestion", row, flood[row], 0.85, what, "added load")

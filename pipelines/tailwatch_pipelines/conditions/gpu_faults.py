@@ -1,11 +1,13 @@
 """A GPU that is throttled, or reports an XID error."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from tailwatch_pipelines.conditions.rules import Level, Readings, Rule, median_over
+from tailwatch_pipelines.conditions.surroundings import Condition, Rank, Surroundings
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
 from tailwatch_pipelines.signals.samples import Reals
 
@@ -39,3 +41,19 @@ def _new_xid(gpus: Readings) -> Reals:
     """The gauge holds the last code for ever, so only a new code is news."""
     codes = gpus.gauge("xid")
     return gpus.highest(np.where(codes == gpus.samples.previous(codes), 0, np.nan_to_num(codes)))
+
+
+def find(around: Surroundings) -> Iterator[Condition]:
+    """A GPU whose clock fell while it was busy."""
+    clock, gpus = around.gpu_values("sm_clock_mhz"), [Rank(*gpu) for gpu in around.job.gpus]
+    # An idle GPU lowers its clock by itself.
+    lost = np.where(around.gpu_values("util") < BUSY_UTIL, np.nan, 1 - clock / around.usual(clock))
+
+    def throttled(row: int, condition: Condition) -> None:
+        usual, now = around.contrast(clock[row], lost[row])
+        heat = around.contrast(around.gpu_values("temp_c")[row], lost[row])[1]
+        condition.summary = f"The clock of {gpus[row]} fell from {usual:,.0f} to {now:,.0f} MHz"
+        condition.summary += f", at {heat:.0f} °C" if heat else ""
+        condition.prior, condition.signal, condition.slows_compute, condition.most_loss = 0.96, "clock lost", True, 1.6
+
+    return around.on_hosts(gpus, lost, 0.03, throttled)

@@ -1,13 +1,17 @@
 """One uplink of a switch, or one NIC of a host, that carries far more than the others."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+from tailwatch_pipelines.conditions.load import LEAST_ADDED_LOAD, added_load, hot_port, taken_from_siblings
 from tailwatch_pipelines.conditions.rules import Level, Readings, Rule, first_known, sum_over
+from tailwatch_pipelines.conditions.surroundings import Condition, Surroundings
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
 from tailwatch_pipelines.signals.ports import USUAL_SPEED_GBPS
 from tailwatch_pipelines.signals.samples import Reals
+from tailwatch_pipelines.wording import gbps
 
 
 def event_rules(limits: EventThresholds) -> list[Rule]:
@@ -35,3 +39,11 @@ def _unevenness(limits: EventThresholds, role: str, least_working: float, ports:
     ratio = load / np.maximum(others, limits.uneven_load / 50)
     working = sum_over(load > limits.uneven_load / 4, groups) > least_working * count
     return ratio * (working & (load >= limits.uneven_load) & (ratio >= limits.uneven_ratio))
+
+
+def find(around: Surroundings) -> Iterator[Condition]:
+    """Uplinks that took over the traffic of their siblings."""
+    gain = added_load(around)
+    for row in around.strongest(gain * ~around.on_host[:, None], LEAST_ADDED_LOAD):
+        if lost := taken_from_siblings(around, row, gain[row]):
+            yield hot_port(around, "ecmp_imbalance", row, gain[row], f", while the other uplinks lost {gbps(lost)}")

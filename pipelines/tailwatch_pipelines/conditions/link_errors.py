@@ -1,15 +1,19 @@
 """A link that corrupts frames, and the early warnings of it: more corrections, and less light."""
 
+from collections.abc import Iterator
 from functools import reduce
 
 import numpy as np
 
 from tailwatch_pipelines.conditions.rules import AGAINST, Fall, Level, Readings, Rule, Surge, median_over
+from tailwatch_pipelines.conditions.surroundings import Condition, Surroundings
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
-from tailwatch_pipelines.signals.ports import ERROR_COUNTERS
+from tailwatch_pipelines.signals.ports import ERROR_COUNTERS, PACKET_BYTES
 from tailwatch_pipelines.signals.samples import Reals
 
 LEAST_SIBLINGS = 3
+# Any link has a stray error now and then. Going back to resend starts to cost at about one packet in a million.
+HARMLESS_SHARE, CRIPPLING_SHARE = 1e-8, 1e-4
 
 
 def event_rules(limits: EventThresholds) -> list[Rule]:
@@ -32,3 +36,22 @@ def _error_rate(ports: Readings) -> Reals:
 
 def _siblings_light(minutes: Readings, light: Reals) -> Reals:
     return median_over(light, minutes.siblings, least=LEAST_SIBLINGS + 1)
+
+
+def find(around: Surroundings) -> Iterator[Condition]:
+    """Errors over the link's own chronic rate, as a share of the packets that it receives."""
+    errors = around.port_values("errors")
+    added = np.maximum(around.gain(errors), 0)
+    for row in around.strongest(
+        added, np.maximum(np.nan_to_num(around.usual(errors)), around.limits.errors_per_second)
+    ):
+        usual, now = around.contrast(errors[row], added[row])
+        received = max(around.contrast(around.port_values("rx_bytes")[row], added[row]))
+        share = (now - usual) / ((received or around.line_bytes[row, 0] / 2) / PACKET_BYTES)
+        if share > HARMLESS_SHARE:
+            severity = min(np.log(share / HARMLESS_SHARE) / np.log(CRIPPLING_SHARE / HARMLESS_SHARE), 1)
+            what = f"counted {now:,.1f} errors a second, against {usual:,.1f}: 1 in {max(1 / share, 1):,.0f} packets"
+            condition = around.on_link("link_errors", row, added[row], 0.7 + 0.27 * severity, what, "errors")
+            condition.unit = "a second"
+            condition.victims = around.victims(around.ports[row], added[row], around.gain(around.paused), 0.002)
+            yield condition

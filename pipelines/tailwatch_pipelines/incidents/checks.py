@@ -1,77 +1,99 @@
-"""What a diagnosis ruled out, and what it could not check."""
+"""What a diagnosis ruled out, and what it could not check. A counter that is absent or saturated clears nothing."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
-from tailwatch_pipelines.fabric.model import Fabric
-from tailwatch_pipelines.incidents.contrast import Contrast
-from tailwatch_pipelines.incidents.results import Cause
-from tailwatch_pipelines.incidents.wording import listed
+from tailwatch_pipelines.conditions.surroundings import Cause, Surroundings
+from tailwatch_pipelines.incidents.fit import Fit
+from tailwatch_pipelines.incidents.results import Explanation
+from tailwatch_pipelines.incidents.thresholds import METHOD
+from tailwatch_pipelines.signals.samples import Flags, Reals
+from tailwatch_pipelines.signals.tracks import mean_of
+from tailwatch_pipelines.wording import listed, port_name
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     cause: Cause
-    # Any one of these columns of a contrast makes the check possible.
-    columns: tuple[str, ...]
+    # Any one of these signals makes it possible.
+    signals: tuple[str, ...]
     lacking: str
     clear: str
 
 
 CHECKS = (
-    Check("pfc_storm", ("pausing",), "pause or transmit-wait counters", "no port began to hold back its peer"),
-    Check("congestion", ("tx_bytes",), "traffic counters", "no port queued under new traffic of its own"),
+    Check("pfc_storm", ("pausing", "paused"), "pause or transmit-wait counters", "no port held back its peer"),
+    Check("congestion", ("tx_bytes",), "traffic counters", "no port took on new traffic"),
     Check("ecmp_imbalance", ("tx_bytes",), "traffic counters", "no uplink took over the traffic of its siblings"),
-    Check("link_errors", ("errors",), "error counters", "no link began to corrupt frames"),
+    Check("link_errors", ("errors",), "error counters", "no link corrupted frames"),
     Check("link_degraded", ("speed_gbps",), "link speeds", "no link lost speed"),
     Check("link_down", ("link_up", "link_flaps"), "link states", "no link went down"),
 )
+NO_GPU_COUNT = "the GPU count of {} is unknown, so its cost is in seconds of the whole job: send sacct's AllocTRES"
 
 
-def network_checks(
-    contrast: Contrast, topology: Fabric, hosts: set[str], suspected: set[Cause]
-) -> tuple[list[str], list[str]]:
-    """Ruled out, and not checked. A counter that is absent or saturated clears nothing."""
-    leaves = topology.footprint((host, None) for host in hosts).leaves
-    ports = contrast.frame
-    if leaves:
-        switches = {peer[0] for leaf in leaves for port in topology.ports_of(leaf) if (peer := topology.peer(port))}
-        near = [*hosts, *leaves, *(device for device in switches if not topology.is_host(device))]
-        ports = ports.filter(pl.col("device").is_in(near))
-    ruled_out: list[str] = []
-    not_checked: list[str] = []
-    blind = list(_blind_spots(contrast, topology, hosts, leaves)) if leaves else []
-    stuck = ports.filter("saturated").select(pl.concat_str("device", "port", separator=" ")).to_series().to_list()
-    if stuck:
-        not_checked.append(f"counters are stuck at their largest value on {listed(stuck)}: their rates are unknown")
+def add_checks(
+    explanation: Explanation, around: Surroundings, fit: Fit, during: Flags, transfers: Reals | None
+) -> None:
+    job, ruled_out, not_checked = around.job, explanation.ruled_out, explanation.not_checked
+    if transfers is not None and mean_of(transfers[during]) < METHOD.least_waiting / 2 * around.loss[during].mean():
+        ruled_out.append("the network: once all ranks had arrived, transfers were as fast as before")
+    else:
+        suspected = {one.cause for term in fit.terms if term.condition for one in [term.condition, *term.rivals]}
+        _check_ports(explanation, around, during, suspected)
+    ruled_out += [
+        f"coincidence: {term.condition.summary}, but the loss did not come and go with it"
+        for term in fit.rejected[:3]
+        if term.condition and term.condition.key != explanation.key
+    ]
+    if not job.gpus:
+        not_checked.append("no GPU telemetry: a throttled GPU or a starved host shows only in collectives")
+    elif not around.activity_metric:
+        not_checked.append(
+            "no SM or tensor activity: more work cannot be told from waiting, and a slow GPU shows only by its clock, "
+            "power or utilisation"
+        )
+    if not job.gpu_count:
+        not_checked.append(NO_GPU_COUNT.format(job.name))
+
+
+def _check_ports(explanation: Explanation, around: Surroundings, during: Flags, suspected: set[Cause]) -> None:
+    job, not_checked = around.job, explanation.not_checked
+    near = np.array([not job.footprint.leaves or device in job.near for device, _ in around.ports], np.bool_)
+    not_checked += (blind := list(_blind_spots(around)))
+    stuck = job.ports.rows.filter(pl.col("saturated"), job.span.holds()).select("device", "port").unique().rows()
+    if names := [port_name(port) for port in stuck if near[around.row_of[port]]]:
+        not_checked.append(f"counters are stuck at their largest value on {listed(names)}: their rates are unknown")
     for check in CHECKS:
-        both = [pl.col(name).is_not_null() & pl.col(f"{name}_before").is_not_null() for name in check.columns]
-        measured = ports.filter(pl.any_horizontal(both)).height
+        known = np.logical_or.reduce([~np.isnan(around.port_values(name)) for name in check.signals])
+        measured = int((near & (known[:, during].mean(axis=1) > 0.5) & known[:, around.healthy].any(axis=1)).sum())
         if not measured:
             not_checked.append(f"{check.cause}: no {check.lacking} before and during the slowdown")
         elif check.cause not in suspected:
-            where = f"{measured:,} of the {ports.height:,} ports near the job" if leaves else f"{measured:,} ports"
-            (not_checked if blind else ruled_out).append(
-                f"{check.cause}: {check.clear} ({'but only ' if blind else ''}checked on {where})"
+            where = (
+                f"{measured:,} of the {near.sum():,} ports near the job"
+                if job.footprint.leaves
+                else f"{measured:,} ports"
             )
-    if ports["tx_bytes"].count() and not ports["ecn_marked"].count() and not ports["xmit_wait"].count():
-        not_checked.append("ECN marks are not collected")
-    if not hosts:
+            note = (
+                f"{check.cause}: {check.clear} in step with the loss ({'but only ' if blind else ''}checked on {where})"
+            )
+            (not_checked if blind else explanation.ruled_out).append(note)
+    if not job.hosts:
         not_checked.append("the job's hosts are unknown: send placements, or a host with its timings")
-    elif not leaves and len(hosts) > 1:
+    elif not job.footprint.leaves and len(job.hosts) > 1:
         not_checked.append(
             "no cabling for the job's hosts: paths cannot be followed, so a switch port is only a suspect"
         )
-    return ruled_out, [*blind, *not_checked]
 
 
-def _blind_spots(contrast: Contrast, topology: Fabric, hosts: set[str], leaves: Collection[str]) -> Iterator[str]:
+def _blind_spots(around: Surroundings) -> Iterator[str]:
     """Mostly one device under two names."""
-    advice = "`tailwatch doctor` lists the names that do not join"
-    if uncabled := sorted(host for host in hosts if not topology.ports_of(host)):
+    leaves, advice = around.job.footprint.leaves, "`tailwatch doctor` lists the names that do not join"
+    if leaves and (uncabled := around.job.hosts - around.fabric.ends.keys()):
         yield f"the cabling lacks {listed(uncabled)}, on which the job runs, so a fault there is missed; {advice}"
-    reporting = set(contrast.frame["device"].unique())
-    if reporting.intersection(leaves) and (silent := sorted(set(leaves) - reporting)):
+    reporting = {device for device, _ in around.ports}
+    if reporting & leaves and (silent := leaves - reporting):
         yield f"the job uses {listed(silent)}, with no counters, so a victim may pass for the origin; {advice}"

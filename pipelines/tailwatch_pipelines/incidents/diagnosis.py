@@ -1,173 +1,269 @@
-"""Weighs the evidence for each cause of one job's slowdown."""
+"""One slowdown, split among its causes."""
 
-from datetime import timedelta
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
 
-import polars as pl
+import numpy as np
 
-from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.incidents import blame, idling, ranks
-from tailwatch_pipelines.incidents.cases import LEAST_WINDOW_SECONDS, Diagnosis, Finding, long_before, windows
-from tailwatch_pipelines.incidents.checks import network_checks
-from tailwatch_pipelines.incidents.contrast import Contrast
-from tailwatch_pipelines.incidents.episodes import Episode, moment
-from tailwatch_pipelines.incidents.jobs import JobRows
-from tailwatch_pipelines.incidents.neighbours import newcomers
-from tailwatch_pipelines.incidents.pace import COLLECTIVES
-from tailwatch_pipelines.incidents.results import Culprit, Evidence
-from tailwatch_pipelines.incidents.scene import Scene
-from tailwatch_pipelines.incidents.stragglers import moving_straggler, straggler_finding
-from tailwatch_pipelines.incidents.wording import duration, listed
-from tailwatch_pipelines.regressions.changes import scope_names
+from tailwatch_pipelines.conditions.registry import find_conditions
+from tailwatch_pipelines.conditions.surroundings import Surroundings
+from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, moment, span_of
+from tailwatch_pipelines.incidents import evidence
+from tailwatch_pipelines.incidents.checks import add_checks
+from tailwatch_pipelines.incidents.fit import Fit, Term
+from tailwatch_pipelines.incidents.results import Diagnosis, Explanation, Interval
+from tailwatch_pipelines.incidents.slowdowns import Slowdown, best_stretch, scale_of, stretches
+from tailwatch_pipelines.incidents.thresholds import METHOD, IncidentThresholds
+from tailwatch_pipelines.signals.jobs import BUCKET_SECONDS
+from tailwatch_pipelines.signals.samples import Flags, Integers, Reals, changes
+from tailwatch_pipelines.signals.tracks import mean_around, mean_of, median_of
 
-# Below this share of the added time, the network is not the reason, whatever its counters do.
-LEAST_NETWORK_SHARE = 0.2
-# Beside a straggler it needs more, since a late rank causes an incast when it arrives.
-LEAST_SECOND_SHARE = 0.35
-# So many faults at once are no coincidence, if something was rolled out.
-FAULTS_OF_A_ROLLOUT = 4
+# Cells are merged until there are no more than this, and until each holds a sample of the counters.
+MOST_CELLS = 400
 
 
-def diagnose_slowdown(episode: Episode, scene: Scene) -> Diagnosis:
-    before, during = windows(episode, scene.limits)
-    job = JobRows(episode, scene, before, during)
-    profile = job.profile()
-    topology = scene.topology(during.start)
-    idle = job.idleness(profile)
-    share = profile.network_share
-    possible = share is None or share >= (LEAST_SECOND_SHARE if profile.stragglers else LEAST_NETWORK_SHARE)
-    contrast, suspects = _suspects(episode, scene, profile.groups if possible else [])
-    picked = blame.chosen(suspects, profile.groups)
-    leaves = topology.footprint(job.workers).leaves
-    change = _change(episode, scene, {episode.job, *job.hosts, *leaves}, topology_known=bool(leaves))
-    if change and sum(one.score >= blame.LEAST_SECOND_SCORE for one in suspects) >= FAULTS_OF_A_ROLLOUT:
-        picked = []
-    findings = [blame.network_finding(suspect, contrast, topology, idle[-1] if idle else None) for suspect in picked]
-    _split_cost(findings, [suspect.score for suspect in picked], min(share or 1, 0.9) if profile.stragglers else 1)
-    if profile.stragglers:
-        findings.append(straggler_finding(episode.job, profile.stragglers, job.gpus, during))
-        findings[-1].share = 1 - sum(finding.share for finding in findings[:-1])
-    elif not possible and (moving := moving_straggler(episode.job, profile)):
-        findings.append(moving)
-    evidence = _pace_evidence(episode, job, profile)
-    trails = idling.trails_of(evidence[0].series[0], source="slowness") if evidence else []
-    trails += [trail for one in idle for trail in one.trails(episode.job)]
-    evidence += idling.idle_evidence(episode.job, idle, job.before, job.during)
-    if change and findings:
-        evidence += change.evidence
-    elif change:
-        findings.append(change)
-    shared = possible and all(one.fault.cause == "congestion" and not one.fault.stands_alone for one in picked)
-    arrivals = (
-        newcomers(episode.job, leaves, topology, scene, before, during)
-        if shared and len(findings) == len(picked)
-        else []
-    )
-    if arrivals:
-        evidence.append(Evidence(summary=f"{listed(arrivals)} began new collectives on the same switches at that time"))
-    ruled_out, not_checked = network_checks(contrast, topology, job.hosts, {one.fault.cause for one in suspects})
-    if not possible:
-        ruled_out = [f"the network: transfers account for {max(share or 0, 0):.0%} of the added time"]
-    elif share is not None and not profile.stragglers:
-        ruled_out.append("straggler: no rank's own work grew against its peers'")
-    if not change:
-        ruled_out.append("change: none that concerns the job was recorded near the onset")
-    for finding in findings:
-        job.name_ranks(finding.culprits)
-    return Diagnosis(
-        findings=findings,
-        evidence=evidence,
-        trails=trails,
-        ruled_out=ruled_out,
-        not_checked=[*not_checked, *_gaps(job, profile)],
-        leaves=sorted(leaves),
-        gpus=job.gpu_count,
-        ranks=profile.ranks,
-        coverage=profile.coverage,
-        network_possible=possible,
-        crowded=bool(arrivals),
-    )
+@dataclass(frozen=True)
+class Context:
+    limits: IncidentThresholds
+    telemetry: Telemetry
+    # Whether a job that shares switches with this one started, or took up a new mix, at about that time.
+    has_newcomer: Callable[[Job, float], bool]
 
 
-def _suspects(episode: Episode, scene: Scene, groups: list[ranks.Group]) -> tuple[Contrast, list[blame.Suspect]]:
-    """Over half an hour traffic shifts for many reasons, so against the earlier stretch only broken parts count."""
-    before, during = windows(episode, scene.limits)
-    topology, earlier = scene.topology(during.start), long_before(episode, scene.limits)
-    contrast, faults = scene.fabric(before, during)
-    suspects = blame.suspects(faults, groups, contrast, topology, scene.limits)
-    if groups and earlier and not blame.chosen(suspects, groups):
-        drift, faults = scene.fabric(earlier, during)
-        creeping = [fault for fault in faults if fault.cause in ("pfc_storm", "link_errors")]
-        if found := blame.suspects(creeping, groups, drift, topology, scene.limits):
-            return drift, found
-    return contrast, suspects
+def diagnose(slowdown: Slowdown, context: Context, earlier: Diagnosis | None) -> list[Diagnosis]:
+    """`earlier` is what slowed the job just before this part, or from its start. It takes what is left over."""
+    return list(_Diagnoser(slowdown, context, earlier).diagnoses())
 
 
-def _split_cost(findings: list[Finding], scores: list[float], total: float) -> None:
-    for finding, score in zip(findings, scores, strict=True):
-        finding.share = total * score / sum(scores)
+class _Diagnoser:
+    def __init__(self, slowdown: Slowdown, context: Context, earlier: Diagnosis | None) -> None:
+        self.slowdown, self.context, self.limits, self.earlier = slowdown, context, context.limits, earlier
+        cells, self.loss = slowdown.cells, slowdown.loss
+        whole, core = span_of(cells.start[0], cells.end[-1]), span_of(slowdown.start, slowdown.end)
+        self.job = Job(context.telemetry, slowdown.job, whole, core)
+        self.in_core = np.zeros(len(cells), np.bool_)
+        self.in_core[slowdown.core] = True
+        self.merged, self.around, self.noise = self._surroundings()
 
+    def _surroundings(self) -> tuple[Integers, Surroundings, float]:
+        cells, telemetry = self.slowdown.cells, self.context.telemetry
+        periods = [telemetry.port_tracks(self.job.ports, name).period for name in ("tx_bytes", "paused", "pausing")]
+        periods.append(telemetry.gpu_tracks(self.job.gpu_samples, "util").period)
+        width = max(*periods, BUCKET_SECONDS, (cells.end[-1] - cells.start[0]) / MOST_CELLS)
+        first = changes(((cells.start + cells.end) / 2 - self.slowdown.start) // round(width))
+        merged, starts = np.cumsum(first) - 1, np.flatnonzero(first)
+        seconds = cells.end - cells.start
+        loss = np.bincount(merged, self.loss * seconds) / np.bincount(merged, seconds)
+        healthy = np.bincount(merged, self.slowdown.slow) == 0
+        if healthy.sum() < min(3, len(loss) / 4):
+            # With no healthy time at hand, only what comes on top of the least loss can be told.
+            healthy = loss <= np.percentile(loss, 25)
+            loss = loss - loss[healthy].mean()
+        healthy[loss.argmax()] = False
+        exposure = float(np.median(cells.busy / seconds))
+        noise = self.slowdown.noise * min(exposure, 1) / np.sqrt(len(cells) / len(loss))
+        calm = np.abs(np.diff(loss))[healthy[1:] & healthy[:-1]]
+        noise = max(noise, float(np.median(calm)) / 0.95 if len(calm) > 4 else 0)
+        start, end = cells.start[starts], np.maximum.reduceat(cells.end, starts)
+        return merged, Surroundings(telemetry, self.job, start, end, loss, healthy), noise
 
-def _change(episode: Episode, scene: Scene, names: set[str], *, topology_known: bool) -> Finding | None:
-    """The latest change recorded shortly before the onset whose scope holds the job, its hosts or a switch."""
-    onset = moment(episode.start)
-    near = Span(onset, onset).widened(
-        timedelta(seconds=scene.limits.change_lead_seconds), timedelta(seconds=LEAST_WINDOW_SECONDS)
-    )
-    topology = scene.topology(onset)
-    switches = {device for device in topology.cabling["device"].unique() if not topology.is_host(device)}
-    changes = scene.history.read("changes", near).sort("time", "kind", "scope", descending=True)
-    for change in changes.iter_rows(named=True):
-        patterns = scope_names(change["scope"])
-        upper = {
-            one for one in switches if topology_known and not any(map(topology.faces_host, topology.ports_of(one)))
-        }
-        touched = sorted(name for name in names | upper if any(name == p or fnmatchcase(name, p) for p in patterns))
-        if not touched:
-            continue
-        what = f"the {change['kind']} change" + (f" to {change['to']}" if change["to"] else "")
-        summary = f"{what[0].upper()}{what[1:]} was recorded at {change['time']:%H:%M:%S} UTC for {change['scope']}"
-        devices = [] if "*" in patterns else [name for name in touched if name != episode.job]
-        return Finding(
-            cause="change",
-            key=f"change {change['time'].isoformat()} {change['kind']}",
-            confidence=0.6,
-            headline=what,
-            culprits=[Culprit(device=device, role="suspect") for device in devices[: blame.MOST_VICTIMS]],
-            evidence=[Evidence(summary=summary)],
+    def diagnoses(self) -> Iterator[Diagnosis]:
+        fit, banned = None, set()
+        conditions = find_conditions(self.around) if self.around.healthy.any() else []
+        while fit is None or (banned := {id(term.condition) for term in fit.terms if self._is_contradicted(term, fit)}):
+            conditions = [condition for condition in conditions if id(condition) not in banned]
+            fit = Fit(self.around, self.noise, conditions)
+        named = [term for term in fit.terms if term.confidence >= METHOD.least_confidence]
+        weights = np.array([self._weights(term) for term in named]).reshape(-1, len(self.loss))
+        explained = weights.sum(axis=0) > 0
+        # A box that reaches well beyond the conditions is a loss of its own. One within them is their true shape.
+        boxes = [term.loss[self.merged] for term in fit.terms if term not in named]
+        other = sum((box for box in boxes if box[~explained].sum() > box.sum() / 5), np.zeros(len(self.loss)))
+        shares = weights / np.maximum(weights.sum(axis=0) + other, 1e-12)
+        for term, share in zip(named, shares, strict=True):
+            for spans in self._visits(stretches(self.slowdown.cells, share > 0)):
+                if not self._is_sharing(term, share, spans):
+                    explanation = evidence.of_term(term, self.around)
+                    yield self._diagnosis(explanation, share, spans, fit, self._is_clear(term, share, spans))
+        yield from self._leftover((1 - shares.sum(axis=0)) * self.in_core, explained, fit)
+
+    def _visits(self, spans: list[slice]) -> Iterator[list[slice]]:
+        """The spans that are close enough to be one incident."""
+        cells, flags = self.slowdown.cells, np.zeros(len(self.loss), np.bool_)
+        for span in spans:
+            flags[span] = True
+        for whole in stretches(cells, flags, self.limits.same_incident_seconds):
+            yield [span for span in spans if whole.start <= span.start < whole.stop]
+
+    def _weights(self, term: Term) -> Reals:
+        """By cell, the term's loss where the job was slow. Counters lag, so the job's own steps set the edges."""
+        padded = np.pad(term.loss, 1)
+        reach = np.maximum(padded[1:-1], np.maximum(padded[2:], padded[:-2]))[self.merged] * self.in_core
+        seconds = self.slowdown.cells.end - self.slowdown.cells.start
+        weights, fitted = np.zeros(len(reach)), term.loss[self.merged]
+        for stretch in stretches(self.slowdown.cells, reach > term.size / 20):
+            best = best_stretch(((self.loss - np.maximum(reach / 3, term.size / 20)) * seconds)[stretch], stretch.start)
+            if self.loss[best] @ seconds[best] > reach[best] @ seconds[best] / 4:
+                weights[best] = np.maximum(fitted[best], reach[best] / 4)
+        return weights
+
+    def _is_contradicted(self, term: Term, fit: Fit) -> bool:
+        """A fault makes GPUs wait, and one in the network makes transfers slow."""
+        if term.condition is None:
+            return False
+        if (
+            not term.condition.slows_compute
+            and self._share_in(self.around.gpu_waiting, term, fit) < METHOD.least_waiting
+        ):
+            return True
+        return bool(term.condition.ports) and self._share_in(self._transfers(), term, fit) < METHOD.least_waiting / 2
+
+    def _transfers(self) -> Reals | None:
+        """The added time in transfers, on the rank that has most of it. Sparse records cannot tell."""
+        times = self.around.rank_times
+        if times.recorded < 0.5:
+            return None
+        return np.asarray(times.in_transfers[np.nan_to_num(mean_of(times.in_transfers, ~self.around.healthy)).argmax()])
+
+    def _share_in(self, series: Reals | None, term: Term, fit: Fit) -> float:
+        """How much of the term's loss shows in another series, at most. 1 if that is unknown."""
+        known = ~np.isnan(series) if series is not None else np.zeros(0, np.bool_)
+        if series is None or term.present[known].sum() < 2:
+            return 1
+        losses = np.column_stack([np.ones(known.sum()), *(one.loss[known] for one in fit.terms)])
+        shares = np.linalg.lstsq(losses, series[known])[0]
+        error = (series[known] - losses @ shares).std() / max(term.loss[known].std() * np.sqrt(known.sum()), 1e-9)
+        return float(shares[1 + fit.terms.index(term)] + 2 * error)
+
+    def _rise(self, share: Reals, spans: list[slice]) -> float:
+        """Of what is watched, over the slowest few cells in a row that this share is of."""
+        cells = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        rise = ((self.slowdown.cells.watched / self.slowdown.usual - 1) * share)[cells]
+        return float(max(rise.mean(), rise[len(rise) // 2 :].mean() if len(rise) > 12 else 0))
+
+    def _is_clear(self, term: Term, share: Reals, spans: list[slice]) -> bool:
+        """Large and long enough to be an incident, by the part of the loss that the term itself explains."""
+        cells, own = self.slowdown.cells, np.r_[tuple(spans)]
+        seconds = (cells.end - cells.start)[own]
+        fitted = min(
+            1.25 * (term.loss[self.merged[own]] @ seconds) / max(float((self.loss * share)[own] @ seconds), 1e-9), 1
         )
-    return None
+        # The less sure its cause, the more it must be like one that has none.
+        least = np.interp(term.confidence, [0.6, 0.8], [self.limits.least_unexplained_rise, self.limits.least_rise])
+        least, rise = least * scale_of(cells), self._rise(share, spans) * fitted
+        assert term.condition
+        least_seconds = (
+            self.limits.least_unexplained_seconds if term.condition.is_change else self.limits.sustained_seconds
+        )
+        if own[0] < 3 and not self.earlier and (term.condition.may_be_echo or term.condition.ranks):
+            # A job's first steps are uneven, and its traffic is new.
+            least_seconds = METHOD.warm_up_seconds / 4
+        if rise < least or seconds.sum() < least_seconds:
+            return False
+        if not term.condition.ranks:
+            return bool(rise * np.sqrt(len(own)) >= self.limits.rise_sigmas * self.slowdown.noise)
+        # Any rank is late now and then, as when it collects garbage or its experts are in demand. That moves the
+        # job's steps too, so the agreement proves less, and the loss must stand out from how they usually wander.
+        late = seconds[(term.joined[self.merged] & (self.loss > term.size / 3))[own]]
+        calm = (cells.watched / self.slowdown.usual)[~self.in_core]
+        noise = max(self.slowdown.noise, mean_around(calm, 5).std() * np.sqrt(5) if len(calm) > 10 else 0)
+        return bool(
+            len(late) >= (METHOD.straggler_cells if late.sum() < METHOD.recurring_seconds else 2)
+            and rise * np.sqrt(len(own)) >= self.limits.rise_sigmas * noise * (1 if rise > 2 * least else 2)
+        )
 
+    def _is_sharing(self, term: Term, share: Reals, spans: list[slice]) -> bool:
+        """Jobs that share links slow each other a little whenever one starts or changes its mix. That is no fault."""
+        crowded = term.condition is not None and term.condition.heat > 0
+        return crowded and self._is_crowding(share, spans)
 
-def _pace_evidence(episode: Episode, job: JobRows, profile: ranks.Profile) -> list[Evidence]:
-    slowness = job.slowness()
-    was, now = (slowness.filter(span.holds())["mean_us"].mean() for span in (job.before, job.during))
-    if not isinstance(was, float) or not isinstance(now, float):
-        return []
-    what = "collectives" if episode.source == COLLECTIVES else f"{episode.source} timings"
-    ratio = slowness.filter(job.during.holds())["value"].mean()
-    summary = f"The {what} of {episode.job} took {ratio:.2f} times as long as the same ones just before"  # type: ignore[str-bytes-safe]
-    summary += f" (mean {duration(now)}, against {duration(was)})"
-    if profile.network_share is not None:
-        summary += f"; {min(max(profile.network_share, 0), 1):.0%} of the added time is transfer rather than waiting"
-    series = idling.series_of(slowness, f"{episode.job}: {what} over baseline", "collectives", "ratio")
-    evidence = [Evidence(summary=summary, series=[series])]
-    worst = max((group.rise or 0 for group in profile.groups), default=0)
-    slow = [group.name for group in profile.groups if (group.rise or 0) > worst / 3]
-    if worst > 0.1 and len(slow) < len(profile.groups):
-        counts = f"{len(slow)} of the {len(profile.groups)} communicators of {episode.job}"
-        evidence.append(Evidence(summary=f"Transfers slowed in {counts}, by up to {worst:.0%}: {listed(slow)}"))
-    return evidence
+    def _is_crowding(self, share: Reals, spans: list[slice]) -> bool:
+        onset = float(self.slowdown.cells.start[spans[0].start])
+        most = self.limits.least_crowding_rise / (1 if self.slowdown.cells.measure == "collectives" else 3)
+        return self._rise(share, spans) < most and self.context.has_newcomer(self.job, onset)
 
+    def _leftover(self, share: Reals, explained: Flags, fit: Fit) -> Iterator[Diagnosis]:
+        slowdown, cells = self.slowdown, self.slowdown.cells
+        spans = stretches(cells, slowdown.slow & (share > 0.01))
+        if self.earlier and spans and spans[0].start <= slowdown.core.start + 1:
+            yield self._diagnosis(self.earlier.explanation, share, spans, None, self.earlier.is_clear)
+            return
+        found = [span for span in self._unexplained(share, explained) if not self._is_more_work(share, span)]
+        for spans in (spans for spans in self._visits(found) if not self._is_crowding(share, spans)):
+            during = np.bincount(self.merged[np.r_[tuple(spans)]], minlength=len(self.around.loss)) > 0
+            moving = evidence.moving_straggler(self.around, during, self._transfers())
+            yield self._diagnosis(moving or evidence.of_doubts(fit.terms), share, spans, fit, is_clear=True)
 
-def _gaps(job: JobRows, profile: ranks.Profile) -> list[str]:
-    gaps = []
-    if profile.network_share is None:
-        gaps.append("straggler: needs collectives with a rank and seq, or each rank's compute_us")
-    if profile.coverage < 0.95:
-        gaps.append(f"only {profile.coverage:.0%} of the ranks' collective records arrived: the cost is scaled up")
-    if job.gpus.select(pl.col(*idling.ACTIVITY).max().fill_null(0)).max_horizontal().item() < 0.01:
-        gaps.append("GPU idle time is not cross-checked: SM and tensor activity are absent, or read zero")
-    if not job.gpu_count:
-        gaps.append("the job's GPUs are unknown, so its cost counts one GPU for each reporting rank")
-    return gaps
+    def _unexplained(self, share: Reals, explained: Flags) -> Iterator[slice]:
+        """Nothing corroborates these, so they must be clearer and longer, and rise above the time just before them."""
+        slowdown, cells, limits = self.slowdown, self.slowdown.cells, self.limits
+        least = limits.least_crowding_rise if cells.measure == "collectives" else limits.least_unexplained_rise
+        rise = (cells.watched / slowdown.usual - 1) * share
+        smooth = mean_around(rise, 5)
+        for stretch in stretches(cells, (smooth > 0.7 * least) & (share > 0.01), limits.recovery_seconds):
+            span = best_stretch(rise[stretch] - max(0.8 * least, np.median(rise[stretch]) / 3), stretch.start)
+            before = rise[max(span.start - 20, 0) : span.start]
+            seconds = (cells.end - cells.start)[span]
+            own = seconds[~explained[span] & (rise[span] > least / 2)]
+            if (
+                (len(before) >= 3 or seconds.sum() > METHOD.warm_up_seconds)
+                and len(own) >= METHOD.unexplained_cells
+                and seconds.sum() >= limits.least_unexplained_seconds * (1.5 if rise[span].mean() < 2 * least else 1)
+                and own.sum() >= min(seconds.sum() / 4, 600)
+                and rise[span].mean() - (max(np.percentile(before, 25), 0) if len(before) >= 3 else 0) >= least
+                and rise[span].sum() > limits.rise_sigmas * 1.5 * slowdown.noise * np.sqrt(len(seconds))
+            ):
+                yield span
+
+    def _is_more_work(self, share: Reals, span: slice) -> bool:
+        """GPU activity that holds while steps lengthen, at the same clock."""
+        if (waiting := self.around.gpu_waiting) is None:
+            return False
+        waiting = waiting + np.nan_to_num(1 - median_of(self.around.gpu_share("sm_clock_mhz"), 0))
+        lost, explained = ((self.loss * part)[span].mean() for part in (share, 1 - share))
+        return bool(mean_of(waiting[self.merged[span]]) - explained < METHOD.least_waiting * lost)
+
+    def _diagnosis(
+        self, explanation: Explanation, share: Reals, spans: list[slice], fit: Fit | None, is_clear: bool
+    ) -> Diagnosis:
+        slowdown, cells, gpus = self.slowdown, self.slowdown.cells, self.job.gpu_count
+        # A lone spike is no part of what a condition explains. With no cause, nothing tells it from the rest.
+        lost = (slowdown.lost + (0 if explanation.key else cells.levelled)) * share
+        intervals = [
+            Interval(
+                job=slowdown.job,
+                start=moment(cells.start[span.start]),
+                end=moment(cells.end[span.stop - 1]),
+                lost_gpu_seconds=round(max(float(lost[span].sum()), 0) * max(gpus, 1), 1),
+            )
+            for span in spans
+        ]
+        own = np.r_[tuple(spans)]
+        healthy_seconds = (cells.end - cells.start - slowdown.lost - cells.levelled)[own].sum()
+        ratio = 1 + lost[own].sum() / healthy_seconds
+        if fit:
+            during = np.bincount(self.merged[own], minlength=len(self.around.loss)) > 0
+            explanation.evidence += evidence.of_loss(slowdown, own, self.around, during)
+            add_checks(explanation, self.around, fit, during, self._transfers())
+        # A fault that comes and goes is not over until it has stayed away for longer than it did before.
+        rests = [cells.start[b.start] - cells.end[a.stop - 1] for a, b in pairwise(spans)]
+        quiet = cells.end[-1] - cells.end[spans[-1].stop - 1]
+        resting = slowdown.is_latest and quiet < min(2 * max(rests, default=0), self.limits.same_incident_seconds)
+        goes_on = resting or (
+            slowdown.ongoing and (quiet < self.limits.recovery_seconds or spans[-1].stop > len(cells) - 2)
+        )
+        return Diagnosis(
+            id=f"{slowdown.job}/{intervals[0].start.isoformat()}/{explanation.key}",
+            job=slowdown.job,
+            start=intervals[0].start,
+            end=None if goes_on else intervals[-1].end,
+            kind=self.earlier.kind if self.earlier and self.earlier.explanation.key == explanation.key else "slowdown",
+            explanation=explanation,
+            intervals=intervals,
+            slowdown=round(float(ratio), 3),
+            gpus=gpus,
+            is_clear=is_clear,
+            examined=(self.job.span.start, self.job.span.end),
+            baseline=slowdown.baseline,
+        )

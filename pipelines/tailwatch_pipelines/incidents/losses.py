@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pydantic import BaseModel
 
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.incidents.results import Cause, Incident
+from tailwatch_pipelines.incidents.results import Cause, Incident, Interval
 
 
 class Loss(BaseModel):
@@ -21,13 +21,13 @@ class Loss(BaseModel):
 
 
 def losses(incidents: Iterable[Incident], span: Span, gpu_hour_price: float | None) -> list[Loss]:
-    """The largest first. An incident that lies partly in `span` counts in proportion, so periods add up."""
+    """The largest first. An interval that lies partly in `span` counts in proportion, so periods add up."""
     totals: defaultdict[tuple[str, Cause, str | None], float] = defaultdict(float)
     for incident in incidents:
         device = next((culprit.device for culprit in incident.culprits if culprit.role == "origin"), None)
-        if share := _share_within(incident, span):
-            for job, seconds in incident.lost_gpu_seconds_by_job.items():
-                totals[job, incident.cause, device] += share * seconds
+        for interval in incident.intervals or _whole(incident):
+            if share := _share_within(Span(interval.start, interval.end), span):
+                totals[interval.job, incident.cause, device] += share * interval.lost_gpu_seconds
     return [
         Loss(
             job=job,
@@ -41,8 +41,14 @@ def losses(incidents: Iterable[Incident], span: Span, gpu_hour_price: float | No
     ]
 
 
-def _share_within(incident: Incident, span: Span) -> float:
-    lasted = Span(incident.start, incident.end or incident.last_seen or incident.start)
+def _whole(incident: Incident) -> list[Interval]:
+    """For an incident that an earlier release stored without intervals."""
+    start, end = incident.start, incident.end or incident.last_seen or incident.start
+    costs = incident.lost_gpu_seconds_by_job.items()
+    return [Interval(job=job, start=start, end=end, lost_gpu_seconds=seconds) for job, seconds in costs]
+
+
+def _share_within(lasted: Span, span: Span) -> float:
     if lasted.seconds <= 0:
-        return float(span.start <= incident.start < span.end)
+        return float(span.start <= lasted.start < span.end)
     return max(Span(max(lasted.start, span.start), min(lasted.end, span.end)).seconds, 0) / lasted.seconds

@@ -6,11 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from tailwatch_pipelines.conditions.events import Event as Event
-
-Cause = Literal[
-    "pfc_storm", "congestion", "ecmp_imbalance", "link_errors", "link_degraded", "link_down",
-    "straggler", "hang", "change", "unexplained",
-]  # fmt: skip
+from tailwatch_pipelines.conditions.surroundings import Cause as Cause
 
 
 class Culprit(BaseModel):
@@ -59,6 +55,15 @@ class Correlation(BaseModel):
     resolution_seconds: float | None = None
 
 
+class Interval(BaseModel):
+    """A time in which one job was slow. While that lasts, `end` is the latest data that showed it."""
+
+    job: str
+    start: datetime
+    end: datetime
+    lost_gpu_seconds: float
+
+
 class Incident(BaseModel):
     """A sustained slowdown of one or more jobs, with one cause."""
 
@@ -69,6 +74,10 @@ class Incident(BaseModel):
     slowdown: float | None
     lost_gpu_seconds: float
     lost_gpu_seconds_by_job: dict[str, float] = {}
+    # A fault that comes and goes has many.
+    intervals: list[Interval] = []
+    # The jobs whose GPU count nothing gives. Their part of the cost is in seconds of the whole job.
+    gpus_unknown: list[str] = []
     cause: Cause
     confidence: float
     summary: str = ""
@@ -81,3 +90,57 @@ class Incident(BaseModel):
     # The latest data that showed the slowdown.
     last_seen: datetime | None = None
     runbook: str | None = None
+
+
+class Explanation(BaseModel):
+    """What slowed a job, as far as the data shows."""
+
+    cause: Cause = "unexplained"
+    # The same for every job that it slows. Null if it is unexplained.
+    key: str | None = None
+    confidence: float = 0
+    headline: str = ""
+    culprits: list[Culprit] = []
+    path: list[Hop] = []
+    evidence: list[Evidence] = []
+    correlation: Correlation | None = None
+    ruled_out: list[str] = []
+    not_checked: list[str] = []
+
+
+class Baseline(BaseModel):
+    """When a slowdown began, and the healthy duration, in seconds, that it is measured against."""
+
+    measure: str
+    began: float
+    duration: float
+
+
+class Diagnosis(BaseModel):
+    """One job's loss to one cause. An incident is made of those that share a culprit."""
+
+    id: str
+    job: str
+    start: datetime
+    end: datetime | None
+    # A stall is a time without any progress. A slow start is judged against the job's other ranks, not its past.
+    kind: Literal["slowdown", "stall", "slow start"]
+    explanation: Explanation
+    intervals: list[Interval]
+    slowdown: float | None
+    # 0 if nothing says.
+    gpus: int
+    # Worth an incident by itself. Otherwise it only joins one.
+    is_clear: bool
+    # New samples between these times can change it.
+    examined: tuple[datetime, datetime]
+    baseline: Baseline | None = None
+    incident: str | None = None
+
+    @property
+    def last_seen(self) -> datetime:
+        return self.intervals[-1].end
+
+    @property
+    def lost_gpu_seconds(self) -> float:
+        return sum(interval.lost_gpu_seconds for interval in self.intervals)

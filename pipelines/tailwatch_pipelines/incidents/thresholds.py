@@ -1,5 +1,7 @@
 """Every threshold of detection and attribution, with its reason."""
 
+from dataclasses import dataclass
+
 from pydantic import Field
 
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
@@ -12,22 +14,19 @@ class IncidentThresholds(Options):
     """What a GPU-hour costs you. With it, lost time is also given as money."""
 
     least_rise: float = Field(0.05, gt=0)
-    """A job must be this much slower, beyond chance, for an incident with a cause. Jobs that share a healthy fabric
-    move each other by a few percent."""
+    """A job's steps must be this much slower, or its collectives twice as much, for an incident with a cause. Jobs
+    that share a healthy fabric move each other by a few percent."""
 
     least_unexplained_rise: float = Field(0.09, gt=0)
     """The same for a slowdown with no cause. Nothing corroborates it, so it has to be clearer."""
 
     least_unexplained_seconds: float = Field(45, ge=0)
-    """How long a slowdown with no cause must last. An unannounced checkpoint or evaluation is usually shorter."""
-
-    least_faint_seconds: float = Field(70, ge=0)
-    """The same for one of under twice `least_unexplained_rise`. A healthy job's tail wanders that far for most of a
-    minute about once a month."""
+    """How long a slowdown with no cause must last, and half as long again if it is under twice
+    `least_unexplained_rise`. An unannounced checkpoint or evaluation is usually shorter."""
 
     least_crowding_rise: float = Field(0.35, gt=0)
-    """The least rise of a job that is slowed only because a neighbour started or changed its mix. Up to here that is
-    ordinary sharing; beyond it, it is congestion."""
+    """The least rise of a job that is slowed only because a neighbour started or changed its mix. Up to here in its
+    collectives, or a third of it in its steps, that is ordinary sharing; beyond it, it is congestion."""
 
     sustained_seconds: float = Field(15, ge=0)
     """How long a rise must last before it counts. A shorter one is a spike."""
@@ -39,26 +38,20 @@ class IncidentThresholds(Options):
     """Standard errors by which a rise must stand out from the job's own noise."""
 
     tail_weight: float = Field(0.15, ge=0, le=1)
-    """The weight of the 99th percentile beside the mean. With 0.15, a tail that doubles counts like a mean that is
-    15% slower, and a healthy tail's chance movement of a quarter stays under `least_rise`."""
+    """For requests, the weight of the 99th percentile. With 0.15, a tail that doubles counts like a mean that is
+    11% slower, and a healthy tail's chance movement of a quarter stays under `least_rise`."""
 
     pause_names: tuple[str, ...] = PLANNED_PAUSES
     """Timings under these names are planned pauses. While one lasts, its job is neither slow nor hung."""
 
     hang_seconds: float = Field(60, gt=0)
-    """The least time without progress that can be a hang. A job with longer steps gets three of its longest gaps."""
+    """The least time without progress that can be a hang. A job with longer steps or a sparser log gets more."""
 
-    same_incident_seconds: float = Field(60, ge=0)
-    """Slowdowns with one culprit that are at most this far apart are one incident, so a flapping fault pages once."""
-
-    evidence_seconds: float = Field(90, ge=30)
-    """How much time on each side of an onset is compared. It is stretched for slow steps."""
+    same_incident_seconds: float = Field(300, ge=0)
+    """Slowdowns with one culprit that are at most this far apart are one incident, with several intervals."""
 
     change_lead_seconds: float = Field(300, ge=0)
     """A recorded change is a suspect for a slowdown that begins at most this long after it."""
-
-    straggler_share: float = Field(0.5, gt=0, le=1)
-    """A rank is named beside the worst straggler when its own work grew by at least this share as much."""
 
     handicap_share: float = Field(0.15, gt=0, lt=1)
     """A rank is slow from the start when every other host waits for it for this share of the time."""
@@ -66,19 +59,57 @@ class IncidentThresholds(Options):
     slow_group_ratio: float = Field(1.4, gt=1)
     """A communicator is slow from the start when its transfers take this many times those of its equals."""
 
-    paused_share: float = Field(0.02, gt=0, le=1)
-    """The share of the time for which a port must pause its peer to be a storm's origin. Healthy lossless ports
-    stay under a tenth of this."""
-
-    surge_ratio: float = Field(4.0, gt=1)
-    """How many times its own past a port's pauses, marks or errors must reach. Busy RoCE ports double by chance."""
-
-    added_load_share: float = Field(0.08, gt=0, le=1)
-    """The share of its speed that a port must gain in traffic to be the seat of congestion. A slowed job sends
-    less, so new traffic on a hot port is a cause and not a symptom."""
-
     xmit_wait_tick_seconds: float = Field(4e-9, gt=0)
     """The length of one tick of InfiniBand's transmit-wait counter. It depends on the hardware."""
 
     events: EventThresholds = EventThresholds()
     """When a condition on a port or GPU is listed as an event."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """The method's own numbers, which no site should need to change. None is a level of a signal."""
+
+    # The baseline is the median of half an hour of healthy time, or of its last six minutes if that is lower.
+    block_seconds: float = 30
+    baseline_blocks: int = 60
+    recent_blocks: int = 12
+    # Real runs drift by 2 to 5%. Healthy time that is further from the baseline is another slowdown's edge.
+    most_drift: float = 0.06
+    # Even a perfectly steady job is taken to vary by this much.
+    least_noise: float = 0.003
+    # A checkpoint and an evaluation can come together. Three spikes within ten minutes are a pattern.
+    recurring_spikes: int = 3
+    recurring_seconds: float = 300
+    # The healthy time on each side of a slowdown that it is compared with.
+    surroundings_seconds: float = 600
+    # A job that speeds up within this time of its start may have been born inside a fault.
+    slow_start_seconds: float = 2700
+    # A slow start with no cause is a warm-up, unless it lasts longer than this.
+    warm_up_seconds: float = 480
+    # Time in collectives must rise this many times as much as steps must, and cost this share of the job's time.
+    collective_scale: float = 2
+    least_loss: float = 0.015
+    # A condition must add this share to what the others explain in its time, by this many standard errors.
+    least_share: float = 0.25
+    least_sigmas: float = 3.5
+    # A rank must hold its job up in this many cells, and a loss with no cause must show in as many.
+    straggler_cells: int = 5
+    unexplained_cells: int = 4
+    # Its correlation with the loss, over the best that the noise allows: from no agreement to full agreement.
+    no_agreement: float = 0.4
+    full_agreement: float = 0.85
+    # Where it begins or ends, the loss must move by this share of what the fit expects.
+    least_step: float = 0.45
+    # The most that a change can agree when another fault lasts all through it.
+    amid_another: float = 0.7
+    # GPUs that lose less than this share of the lost time in activity are doing more work, and not waiting.
+    least_waiting: float = 0.25
+    # Below this confidence no culprit is named.
+    least_confidence: float = 0.5
+    # One diagnosis reads about this many samples, and covers from three minutes to two hours.
+    samples_at_once: int = 2_000_000
+    part_seconds: tuple[float, float] = (180, 7200)
+
+
+METHOD = Method()

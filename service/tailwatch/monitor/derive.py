@@ -3,7 +3,7 @@
 Whole minutes are derived again, so any batching, late data and a restart give what one pass gives.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import pairwise
@@ -50,8 +50,6 @@ class Summary:
     reach: timedelta = timedelta()
     # Otherwise it is kept as long as the results are.
     expires_with_samples: bool = False
-    # Whole minutes to derive again although they have no new rows, as when a placement gives rows another job.
-    outdated: Callable[[Tick], Iterable[Span]] = lambda tick: ()
 
 
 SUMMARIES = (
@@ -81,7 +79,7 @@ _memories: WeakKeyDictionary[Store, _Memory] = WeakKeyDictionary()
 
 def update(tick: Tick) -> None:
     for record in dict.fromkeys(summary.record for summary in SUMMARIES):
-        _summarise(tick, record, [summary for summary in SUMMARIES if summary.record == record])
+        summarise(tick, record, [summary for summary in SUMMARIES if summary.record == record])
     names, memory = tick.history.names(), _memories.pop(tick.store, None)
     if memory is None or not (memory.names is names or memory.names.equals(names)):
         memory = _Memory(names)
@@ -96,13 +94,14 @@ def update(tick: Tick) -> None:
     _memories[tick.store] = memory
 
 
-def _summarise(tick: Tick, record: RecordName, summaries: list[Summary]) -> None:
-    """A record's summaries share one reading of its rows."""
+def summarise(tick: Tick, record: RecordName, summaries: list[Summary], outdated: Iterable[Span] = ()) -> None:
+    """A record's summaries share one reading of its rows. `outdated` are whole minutes to derive again although they
+    have no new rows, as when a placement gives rows another job."""
     reach = max(summary.reach for summary in summaries)
     minutes = -(-reach // MINUTE) * MINUTE
     changed = [span.widened(minutes, minutes) for span in tick.changed.get(record, [])]
     columns = list(dict.fromkeys(column for summary in summaries for column in summary.columns))
-    for span in pieces(tick, record, [*changed, *(span for summary in summaries for span in summary.outdated(tick))]):
+    for span in pieces(tick, record, [*changed, *outdated]):
         rows = tick.history.read(record, span.widened(reach, reach), columns=columns)
         for summary in summaries:
             reduced = tick.executor.by_key(summary.reduce, rows, "job")

@@ -1,108 +1,178 @@
-"""Keeps incidents up to date. Each step redoes only what the new rows can have changed."""
+"""Keeps each job's activity, its diagnoses and the incidents up to date."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
-from tailwatch.monitor import pace
-from tailwatch.monitor.casebook import CASES, Casebook, Revision
-from tailwatch.monitor.pieces import INSTANT, overlap
+import polars as pl
+
+from tailwatch.monitor.derive import Summary, summarise
+from tailwatch.monitor.pieces import HOUR, INSTANT, MINUTE, floor_to
 from tailwatch.monitor.recabling import recabling
 from tailwatch.monitor.tick import Tick
-from tailwatch_pipelines.history import Span, merge_spans
-from tailwatch_pipelines.incidents.assembly import assemble
-from tailwatch_pipelines.incidents.cases import Case
-from tailwatch_pipelines.incidents.episodes import moment
-from tailwatch_pipelines.incidents.reporting import Roster, name_clusters, report
-from tailwatch_pipelines.incidents.results import Incident
-from tailwatch_pipelines.incidents.scene import Scene
+from tailwatch_pipelines.conditions.telemetry import Telemetry
+from tailwatch_pipelines.history import LATEST, Span, merge_spans
+from tailwatch_pipelines.incidents import grouping
+from tailwatch_pipelines.incidents.results import Diagnosis, Incident
+from tailwatch_pipelines.incidents.review import Review
+from tailwatch_pipelines.incidents.thresholds import METHOD
+from tailwatch_pipelines.records import FLAG, INTEGER, SAMPLE_RECORDS, TEXT, TIME
+from tailwatch_pipelines.signals import jobs
+from tailwatch_pipelines.signals.pace import Activity, by_job
 
-INCIDENTS, ROSTERS = "incidents", "incident_rosters"
+INCIDENTS, DIAGNOSES = "incidents", "diagnoses"
+COLLECTIVE_ACTIVITY, TIMING_ACTIVITY = "collective_activity", "timing_activity"
+SUMMARIES = (
+    Summary(
+        COLLECTIVE_ACTIVITY, "collectives", jobs.COLLECTIVE_COLUMNS, jobs.collective_activity, expires_with_samples=True
+    ),
+    Summary(TIMING_ACTIVITY, "timings", jobs.TIMING_COLUMNS, jobs.timing_activity, expires_with_samples=True),
+)
+PLACED, PLACED_SCHEMA = "pace_placements", {"time": TIME, "job": TEXT, "end": TIME, "places": INTEGER}
+# Set once the samples that an earlier release left behind have their activity.
+SUMMARISED = "incidents/summarised"
+OPEN = Span(LATEST, LATEST + INSTANT)
+# A new row bears on the baseline for this long, and a job is read from this far before a change: a healthy one, one
+# with a diagnosis nearby, and one with so few rows that it may be logged rarely.
+BASELINE = timedelta(seconds=METHOD.block_seconds * METHOD.baseline_blocks)
+HEALTHY_PAST, SLOW_PAST, SPARSE_PAST = 2 * BASELINE, 2 * BASELINE + timedelta(seconds=METHOD.part_seconds[1]), 72 * HOUR
+FEW_ROWS = 100
+# Counters lag their job, and an increase is known only from the sample after it.
+SAMPLE_LAG = MINUTE
 
 
 def update(tick: Tick) -> None:
-    scene = Scene(tick.history, tick.watermark, tick.settings.incidents, tick.executor)
-    with recabling(tick, INCIDENTS) as recabled:
-        replaced = pace.replaced_spans(tick)
-        repaced = pace.summarise(tick, replaced)
-        casebook = Casebook(tick, scene, [*recabled, *replaced, *repaced])
-        for stretch in pace.follow(tick, repaced):
-            casebook.note(stretch)
-        revisions = casebook.revisions()
-        _reassemble(tick, revisions)
-        casebook.save(revisions)
-        pace.finish(tick)
-
-
-def _reassemble(tick: Tick, revisions: list[Revision]) -> None:
     limits, results = tick.settings.incidents, tick.store.results
-    reach = timedelta(seconds=max(limits.same_incident_seconds, limits.evidence_seconds))
-    spans = merge_spans(span.widened(reach, reach) for old, new in revisions for span in _disturbed(old, new))
-    if not spans:
+    with recabling(tick, INCIDENTS) as recabled, _replacements(tick) as replaced, _upgrade(tick) as (past, inherited):
+        relabelled = [*replaced, *(span.widened(MINUTE, MINUTE) for span in tick.changed.get("gpus", []))]
+        paced = []
+        for summary in SUMMARIES:
+            outdated = [*past, *_guessed(tick, summary.name, relabelled)]
+            summarise(tick, summary.record, [summary], outdated)
+            paced += [*tick.changed.get(summary.record, []), *outdated[len(past) :]]
+        lead = timedelta(seconds=limits.change_lead_seconds)
+        spans = [
+            *(span.widened(SAMPLE_LAG) for record in SAMPLE_RECORDS for span in tick.changed.get(record, [])),
+            *(span.widened(SAMPLE_LAG, BASELINE) for span in paced),
+            *(
+                span.widened(MINUTE, lead)
+                for record in ("changes", "settings")
+                for span in tick.changed.get(record, [])
+            ),
+            *(Span(one.start, LATEST) for one in inherited),
+            *recabled,
+            *replaced,
+        ]
+        changed = [
+            Span(span.start, min(span.end, tick.watermark + MINUTE))
+            for span in merge_spans(spans)
+            if span.start <= tick.watermark
+        ]
+        telemetry = Telemetry(
+            tick.history, tick.watermark, limits.events, limits.xmit_wait_tick_seconds, limits.change_lead_seconds
+        )
+        for reach in merge_spans(changed, SLOW_PAST):
+            reach = Span(max(reach.start, tick.watermark - 3650 * 24 * HOUR), reach.end)
+            nearby = results.overlapping(DIAGNOSES, Diagnosis, reach.widened(SLOW_PAST, SLOW_PAST))
+            activity = _activity(tick, reach, nearby)
+            within = [span for span in changed if reach.start < span.end and span.start < reach.end]
+            _regroup(tick, nearby, Review(activity, nearby, within, telemetry, limits).diagnoses())
+
+
+def _activity(tick: Tick, changed: Span, diagnoses: Sequence[Diagnosis]) -> dict[str, tuple[float, Activity]]:
+    """Of each job that is active near the change: the time from which it is read, and its rows."""
+
+    def read(past: timedelta, names: list[str] | None) -> dict[str, tuple[float, Activity]]:
+        span, where = changed.widened(past, SLOW_PAST), {"job": names} if names else None
+        rows = [tick.store.summaries.read(one.name, jobs.ACTIVITY_SCHEMA, span, where) for one in SUMMARIES]
+        found = by_job(pl.concat(rows), tick.settings.incidents.pause_names) if any(map(len, rows)) else {}
+        return {job: (span.start.timestamp(), activity) for job, activity in found.items()}
+
+    activity = read(HEALTHY_PAST, None)
+    if slow := sorted({one.job for one in diagnoses if one.examined[1] > changed.start - BASELINE}):
+        activity |= read(SLOW_PAST, slow)
+    sparse = [
+        job
+        for job, (_, rows) in activity.items()
+        if len(rows) < FEW_ROWS and rows["time"][-1] > changed.start.timestamp() - BASELINE.total_seconds()
+    ]
+    return activity | (read(SPARSE_PAST, sparse) if sparse else {})
+
+
+def _regroup(tick: Tick, before: list[Diagnosis], after: list[Diagnosis]) -> None:
+    results, limits = tick.store.results, tick.settings.incidents
+    old = {one.id: one for one in before}
+    new = {
+        one.id: one.model_copy(update={"incident": old[one.id].incident if one.id in old else None}) for one in after
+    }
+    revised = [
+        one for id in old.keys() | new.keys() if old.get(id) != new.get(id) for one in (old.get(id), new.get(id)) if one
+    ]
+    if not revised:
         return
-    cases, rosters = _Neighbourhood(tick, revisions, reach).around(spans)
-    clusters = assemble(cases, limits)
-    ids = name_clusters(clusters, rosters, lambda id: results.get(ROSTERS, Roster, id) is not None)
-    reports: list[tuple[Incident, Roster]] = [report(cluster, id) for cluster, id in zip(clusters, ids, strict=True)]
-    withdrawn = {roster.id for roster in rosters}.difference(ids)
-    # A roster is written first and deleted last, so that no incident is ever without one.
-    results.put(ROSTERS, [roster for _, roster in reports])
-    results.put(INCIDENTS, [incident for incident, _ in reports])
-    results.delete(INCIDENTS, withdrawn)
-    results.delete(ROSTERS, withdrawn)
+    gap = timedelta(seconds=limits.same_incident_seconds)
+    spans = merge_spans(Span(one.start, one.last_seen).widened(gap, gap) for one in revised)
+    earlier = {one.id: one for span in spans for one in results.overlapping(INCIDENTS, Incident, span)}
+    # An incident is made anew from all its diagnoses, however far back they reach.
+    whole = merge_spans([*spans, *(Span(one.start, one.end or LATEST).widened(gap, gap) for one in earlier.values())])
+    stored = {
+        one.id: one for span in whole for one in results.overlapping(DIAGNOSES, Diagnosis, span) if one.id not in old
+    }
+    members = [
+        one
+        for one in (stored | new).values()
+        if one.incident in earlier
+        or (not one.incident and any(one.start < span.end and span.start < one.last_seen for span in whole))
+    ]
+    groups = grouping.group(members, limits)
+    ids = grouping.name(groups, list(earlier.values()), lambda id: bool(results.known(INCIDENTS, [id])))
+    incident_of = {one.id: id for group, id in zip(groups, ids, strict=True) for one in group}
+    results.put(INCIDENTS, map(grouping.report, groups, ids))
+    # One without intervals is an earlier release's, whose diagnoses were never stored.
+    results.delete(INCIDENTS, [id for id, one in earlier.items() if id not in ids and one.intervals])
+    results.put(DIAGNOSES, [one.model_copy(update={"incident": incident_of.get(one.id)}) for one in members])
+    results.delete(DIAGNOSES, old.keys() - new.keys())
 
 
-def _disturbed(old: Case | None, new: Case | None) -> list[Span]:
-    """Where a revision can change an incident. A case that only went on disturbs its two ends, however long it is."""
-    versions = [case for case in (old, new) if case and case.can_be_reported]
-    if not versions:
-        return []
-    start, seen = versions[0].start, [moment(case.episode.last_seen) for case in versions]
-    if old and new and old.diagnosis == new.diagnosis:
-        return [Span(start, start + INSTANT), Span(min(seen), max(seen) + INSTANT)]
-    return [Span(start, max(seen) + INSTANT)]
+@contextmanager
+def _upgrade(tick: Tick) -> Iterator[tuple[list[Span], list[Incident]]]:
+    """In a store of an earlier release: the past to summarise, and the incidents that it left open. Those are judged
+    anew under their ids, and ended if nothing is found."""
+    store = tick.store
+    if store.state.get(SUMMARISED):
+        yield [], []
+        return
+    inherited = store.results.overlapping(INCIDENTS, Incident, OPEN)
+    start = min([tick.watermark, *(one.start for one in inherited)]) - HEALTHY_PAST
+    yield [Span(floor_to(start, MINUTE), tick.watermark + INSTANT)], inherited
+    left = [one for one in store.results.overlapping(INCIDENTS, Incident, OPEN) if not one.intervals]
+    store.results.put(INCIDENTS, [one.model_copy(update={"end": one.last_seen or one.start}) for one in left])
+    store.state.put(SUMMARISED, b"yes")
 
 
-class _Neighbourhood:
-    """The cases that must be assembled together: those in some spans, and every case that they are bound up with."""
+@contextmanager
+def _replacements(tick: Tick) -> Iterator[list[Span]]:
+    """When the placements that arrived can give rows another job. A placement that only ends changes little."""
+    spans, placed = [], {}
+    for changed in tick.changed.get("placements", []):
+        rows = tick.history.read("placements", changed).group_by(pl.col("start").alias("time"), "job")
+        placed[changed] = rows.agg(pl.col("end").max(), places=pl.struct("host", "gpu").n_unique().cast(INTEGER))
+        known = tick.store.summaries.read(PLACED, PLACED_SCHEMA, changed)
+        new = placed[changed].join(known, on=list(PLACED_SCHEMA), how="anti", nulls_equal=True)
+        both = new.join(known.with_columns(seen=True), on=["time", "job", "places"], how="left")
+        ends = pl.col("end").fill_null(LATEST), pl.col("end_right").fill_null(LATEST)
+        first = pl.when("seen").then(pl.min_horizontal(ends)).otherwise("time").dt.truncate("1m")
+        last = pl.when("seen").then(pl.max_horizontal(ends)).otherwise(ends[0]).clip(upper_bound=tick.watermark)
+        spans += [Span(*pair) for pair in both.select(a=first - MINUTE, b=last + MINUTE).unique().iter_rows()]
+    yield merge_spans(span for span in spans if span.start < span.end)
+    for changed, frame in placed.items():
+        tick.store.summaries.replace(PLACED, changed, frame)
 
-    def __init__(self, tick: Tick, revisions: list[Revision], reach: timedelta) -> None:
-        self._results, self._reach = tick.store.results, reach
-        self._revised = {case.id: new for old, new in revisions if (case := old or new)}
-        self._cases: dict[str, Case] = {}
-        self._rosters: dict[str, Roster] = {}
-        self._unvisited: list[Case] = []
 
-    def around(self, spans: list[Span]) -> tuple[list[Case], list[Roster]]:
-        for case in filter(None, self._revised.values()):
-            self._add(case.id, case)
-        for span in spans:
-            for case in self._results.overlapping(CASES, Case, span):
-                self._add(case.id, case)
-            for roster in self._results.overlapping(ROSTERS, Roster, span):
-                self._add_roster(roster)
-        while self._unvisited:
-            case = self._unvisited.pop()
-            onset = Span(case.start, case.start).widened(self._reach, self._reach)
-            if not any(span.start <= onset.start and onset.end <= span.end for span in spans):
-                self._visit(case, onset)
-        return list(self._cases.values()), sorted(self._rosters.values(), key=lambda roster: roster.id)
-
-    def _visit(self, case: Case, onset: Span) -> None:
-        for other in self._results.overlapping(CASES, Case, onset):
-            began_near = overlap(onset, [Span(other.start, other.start + INSTANT)])
-            if other.episode.job == case.episode.job and (began_near or other.id == case.episode.parent):
-                self._add(other.id, other)
-        for roster in self._results.overlapping(ROSTERS, Roster, onset):
-            if case.id in roster.cases:
-                self._add_roster(roster)
-
-    def _add_roster(self, roster: Roster) -> None:
-        self._rosters[roster.id] = roster
-        for id in roster.cases:
-            if id not in self._cases:
-                self._add(id, None if id in self._revised else self._results.get(CASES, Case, id))
-
-    def _add(self, id: str, stored: Case | None) -> None:
-        case = self._revised.get(id, stored)
-        if case and case.can_be_reported and id not in self._cases:
-            self._cases[id] = case
-            self._unvisited.append(case)
+def _guessed(tick: Tick, name: str, spans: list[Span]) -> Iterator[Span]:
+    """The minutes with rows whose job a placement or a GPU's label can change."""
+    for span in merge_spans(spans):
+        rows = tick.store.summaries.read(name, {"time": TIME, "job_guessed": FLAG}, span)
+        if rows["job_guessed"].any():
+            minutes = rows.filter("job_guessed")["time"].dt.truncate("1m").unique()
+            yield from (Span(minute, minute + MINUTE) for minute in minutes)

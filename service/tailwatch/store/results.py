@@ -24,7 +24,7 @@ _COLUMNS = {"kind": TEXT, "id": TEXT, "time": TIME, "until": TIME, "body": TEXT,
 _OVERLAPS = "time < ? AND until >= ?"
 _AMONG = "id IN (SELECT unnest(?))"
 # Once the samples behind one of these have expired, no later analysis can judge it, so none may withdraw it.
-_OUTLIVE_THEIR_SAMPLES = ("incidents", "events")
+_OUTLIVE_THEIR_SAMPLES = ("incidents", "diagnoses", "events")
 
 
 class _Row(NamedTuple):

@@ -100,7 +100,7 @@ class Simulator:
 
     @property
     def lost_gpu_seconds(self) -> dict[str, float]:
-        """By job: time in collectives above what the same steps, with the same luck, take with no fault or rollout."""
+        """By job: its GPUs times its added step time, over the same steps, with the same luck and nothing wrong."""
         return self._lost | {training.job.name: float(training.lost_gpu_seconds) for training in self._trainings}
 
     def _check(self, event: Job | Fault | Rollout) -> None:

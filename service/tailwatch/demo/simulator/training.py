@@ -172,7 +172,8 @@ class Training:
         timings = [Timing(one.entered[:count], one.finished[:count], one.computed[:count]) for one in timings]
         computed, waited = np.sum([one.computed for one in timings], axis=0), _in_collectives(timings)
         if healthy:
-            self.lost_gpu_seconds += (waited - _in_collectives(time_steps(mix, noises, healthy))[:count]).sum()
+            unharmed = time_steps(mix, noises, healthy)[-1].finished[:count].max(axis=1)
+            self.lost_gpu_seconds += (timings[-1].finished.max(axis=1) - unharmed).sum() * len(self.gpus)
         self.computing.extend(starts, starts + lengths, computed)
         self.communicating.extend(starts, starts + lengths, waited)
         self._note_traffic(mix, starts, timings)
