@@ -74,6 +74,12 @@ class Lookup:
 
     def answers(self, hashes: Hashes, work_out: Callable[[Integers], Integers]) -> Integers:
         """Look the hashes up, first working out each new one, to zero or more, from the first row that has it."""
+        # A line's values share their labels, so only the first of each run is looked up.
+        differs = hashes[1:] != hashes[:-1]
+        if 4 * np.count_nonzero(differs) < len(differs):
+            firsts = np.concatenate(([0], differs.nonzero()[0] + 1))
+            answers = self.answers(hashes.take(firsts), lambda rows: work_out(firsts[rows]))
+            return answers.repeat(np.diff(firsts, append=len(hashes)))
         found = self._get(hashes)
         if len(found) and found.min() == MISSING:
             rows = (found == MISSING).nonzero()[0]
