@@ -1,4 +1,4 @@
-"""What Ray takes off the service: the CPU time of summarising an archive's history again, in the service alone and
+"""What Ray takes off the service: the CPU time of analysing an archive's history again, in the service alone and
 with two Ray nodes on this machine. `on_ray=GPUS` sets the size of the ten simulated minutes."""
 
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import wire
 from benchmarks.measure import cpu_seconds, require, row, table
+from tailwatch.analysis import analysis_of
 from tailwatch.config import Settings
 from tailwatch.offline import archived
 from tailwatch.store.sealing import seal_everything
@@ -37,9 +38,12 @@ def run(folder, gpus="4096"):
 
 
 def _summarise(name, settings, alone=None):
+    """The second pass counts, since the first also starts Ray's workers and loads libraries."""
+    with archived(settings, ALWAYS) as service:
+        analysis_of(service)
     with archived(settings, ALWAYS) as service:
         before = time.process_time(), _ray_seconds(os.getpid()), time.monotonic()
-        service.monitor.catch_up(only=["derive"])
+        analysis_of(service)
         here, there = time.process_time() - before[0], _ray_seconds(os.getpid()) - before[1]
         row(
             name, f"{here:.1f}", f"{there:.1f}", f"{time.monotonic() - before[2]:.1f}", f"{here / (alone or here):.2f}x"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 import structlog
 
 from tailwatch.extras import require_scale_extra
@@ -67,7 +68,8 @@ class RayExecutor(Executor):
         ray = self._ray
         shares = split_by_key(frame, key, max(int(ray.cluster_resources().get("CPU", 1)), 1))
         shared = ray.put(function)
-        tasks = [self._apply.remote(shared, share) for share in shares]
+        # Ray copies Arrow's buffers as they are. Pickling a polars frame costs more than summarising it.
+        tasks = [self._apply.remote(shared, share.to_arrow()) for share in shares]
         try:
             results: list[Result] = ray.get(tasks, timeout=self._options.timeout_seconds)
         except ray.exceptions.RayError:
@@ -77,8 +79,8 @@ class RayExecutor(Executor):
         return results
 
 
-def _apply(function: Callable[[pl.DataFrame], Result], frame: pl.DataFrame) -> Result:
-    return function(frame)
+def _apply(function: Callable[[pl.DataFrame], Result], rows: pa.Table) -> Result:
+    return function(pl.DataFrame(rows))
 
 
 @contextmanager
