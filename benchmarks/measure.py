@@ -5,9 +5,9 @@ from pathlib import Path
 
 
 def cpu_seconds(pid):
-    """User and system time of all of a process's threads."""
+    """User and system time of all of a process's threads, and of its children that have ended."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def memory_mib(pid, field="VmHWM"):
