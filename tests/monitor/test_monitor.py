@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
@@ -43,6 +45,24 @@ def test_rows_from_the_future_are_analysed_when_the_clock_reaches_them(tmp_path)
         clock.advance(minutes=10)
         monitor.catch_up()
     assert told == [Span(at(0), at(60)), Span(at(600), at(660))]
+
+
+@pytest.mark.parametrize(("age", "turns"), [(0, [0, 1, 9, 17]), (3600, list(range(20)))])
+def test_a_costly_analysis_of_live_data_rests_for_some_seconds(tmp_path, monkeypatch, age, turns):
+    clock, began = SetClock(at(age)), []
+    monkeypatch.setattr("tailwatch.monitor.monitor.time", SimpleNamespace(monotonic=lambda: clock().timestamp()))
+
+    def takes_half_a_second(tick):
+        began.append((clock() - at(age)).total_seconds())
+        clock.advance(seconds=0.5)
+
+    with open_service(tmp_path, clock) as service:
+        monitor = monitor_of(service, takes_half_a_second)
+        for second in range(20):
+            clock.now = at(age + second)
+            store_records(service, {"ports": ports([second])})
+            monitor.tick()
+    assert began == turns
 
 
 def test_a_failed_analysis_shows_in_readyz_and_gets_the_same_changes_again(service, client):

@@ -28,6 +28,11 @@ log = structlog.get_logger(__name__)
 LONGEST_REST_SECONDS = 120
 # Longer than the usual 10 s between samples.
 LONGEST_GAP_SECONDS = 12
+# Live data brings little news from one second to the next. So an analysis takes no more than this share of the time,
+# even where its own is larger, as long as that makes it wait less than this.
+LIVE_SHARE, LONGEST_LIVE_REST_SECONDS = 0.05, 8
+# Data is live while the watermark is this close to the clock.
+LIVE_WITHIN = timedelta(minutes=1)
 # A backlog is analysed in pieces that take about this long, so that new data never waits longer.
 BACKLOG_TURN_SECONDS = 1.0
 FIRST_BACKLOG_MINUTES, FEWEST_BACKLOG_MINUTES = 10.0, 2.0
@@ -148,7 +153,11 @@ class Monitor:
         if goal.serial != self._last_serial:
             self._last_serial, self._last_input = goal.serial, time.monotonic()
             return False
-        return time.monotonic() - self._last_input >= min(2 * sum(self.last_turn_seconds.values()), LONGEST_GAP_SECONDS)
+        gap = LONGEST_GAP_SECONDS if self._is_live(goal) else 2 * sum(self.last_turn_seconds.values())
+        return time.monotonic() - self._last_input >= min(gap, LONGEST_GAP_SECONDS)
+
+    def _is_live(self, goal: Place) -> bool:
+        return abs(self._store.clock() - goal.watermark) < LIVE_WITHIN
 
     def _run_guarded(self, analysis: Stage, goal: Place, earns_rest: bool) -> float:
         """Returns the seconds that it took."""
@@ -167,7 +176,10 @@ class Monitor:
             # The least of the last few, so that one costly turn, as on new cabling, delays no alert.
             costs.append(seconds)
             usual = min(costs) if len(costs) > 1 else 0
-            self._rests_until[analysis.name] = started + min(usual / analysis.share, LONGEST_REST_SECONDS)
+            rest = min(usual / analysis.share, LONGEST_REST_SECONDS)
+            if self._is_live(goal):
+                rest = max(rest, min(usual / LIVE_SHARE, LONGEST_LIVE_REST_SECONDS))
+            self._rests_until[analysis.name] = started + rest
         return seconds
 
     def _run(self, analysis: Stage, goal: Place) -> bool:
