@@ -15,12 +15,12 @@ def build() -> Json:
             "Slowdowns that have not ended.", SUMMARY, Column("open_incidents", "Open incidents", limits=(1, 1))
         ),
         panels.number(
-            "Collective duration over its baseline, in the worst open incident. A hang has no such figure.",
+            "Step time over its baseline, in the worst open incident. A hang has no such figure.",
             SUMMARY,
             Column("worst_slowdown", "Worst slowdown", unit=common.TIMES, limits=common.SLOWDOWN_LIMITS),
             no_value="none",
         ),
-        panels.number("Time in collectives above the baseline, within the time range, counted once.", SUMMARY, HOURS),
+        panels.number("Added step time, times the jobs' GPUs, within the time range.", SUMMARY, HOURS),
         panels.number(
             "Changes in the time range that made collectives slower.",
             SUMMARY,
