@@ -7,10 +7,11 @@ from typing import Protocol
 
 import polars as pl
 
-from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, TEXT, RecordName
+from tailwatch_pipelines.records import RECORDS, SAMPLE_RECORDS, TEXT, TIME, RecordName
 
 EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 INSTANT, MINUTE, HOUR = timedelta(microseconds=1), timedelta(minutes=1), timedelta(hours=1)
 
 # Column name to the values that it may have.
@@ -32,7 +33,9 @@ class Span:
         return Span(self.start - before, self.end + after)
 
     def holds(self, column: str = "time") -> pl.Expr:
-        return pl.col(column).is_between(self.start, self.end, closed="left")
+        # Polars takes a quarter of a millisecond to make a literal of a datetime with a zone.
+        start, end = (pl.lit((time - _EPOCH) // timedelta(microseconds=1), TIME) for time in (self.start, self.end))
+        return pl.col(column).is_between(start, end, closed="left")
 
     def overlaps(self, *others: "Span") -> bool:
         return any(self.start < other.end and other.start < self.end for other in others)
