@@ -106,6 +106,22 @@ def test_a_jobs_label_on_every_scrape_is_kept_as_one_placement_a_stay(service):
     assert_frame_equal(tenancies(service.store.read("placements")), stays)
 
 
+def test_merging_placements_hides_none_that_came_just_before_it(service):
+    def place(job, host, second):
+        rows = [{"job": job, "host": host, "gpu": 0, "start": at(second), "end": at(second + 60)}]
+        store_records(service, {"placements": frame("placements", rows)})
+
+    for second in (0, 30):
+        place("a", "node1", second)
+    service.monitor.catch_up()
+    place("a", "node1", 600)
+    assert set(service.history().tenancies()["job"]) == {"a"}
+    place("b", "node2", 600)
+    service.housekeeping.run()
+    assert service.store.row_counts()["placements"] == 3
+    assert set(service.history().tenancies()["job"]) == {"a", "b"}
+
+
 def test_rows_and_offsets_commit_together_or_not_at_all(service):
     broken = Batch({"ports": ports([0])}, state={"kafka/t/0": object()})
     with pytest.raises(Exception, match="object"):

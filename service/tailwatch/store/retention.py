@@ -10,6 +10,7 @@ from tailwatch.store import segments
 from tailwatch.store.journal import Place
 from tailwatch.store.store import EXPIRED_THROUGH, Store
 from tailwatch_pipelines.fabric.placement import joined_up
+from tailwatch_pipelines.history import LATEST
 
 log = structlog.get_logger(__name__)
 
@@ -73,15 +74,13 @@ class Retention:
                 return
             # An analysis finds new placements by their start, so those that it has yet to read stay as they are.
             unread = store.journal.unread(analysed, "placements")
-            is_unread = pl.col("start") >= unread[0].start if unread else pl.lit(False)
-            theirs = held.filter(pl.col("job").is_in(jobs))
-            waiting = theirs.filter(is_unread)
-            merged = pl.concat([joined_up(theirs.filter(~is_unread)), waiting])
-            if merged.height < theirs.height:
-                store.rewrite_placements(jobs, merged)
-                self._merged_rows = held.height - theirs.height + merged.height - waiting.height
-            elif waiting.is_empty():
-                self._merged_rows = held.height
+            before, is_theirs = unread[0].start if unread else LATEST, pl.col("job").is_in(jobs)
+            read = held.filter(is_theirs, pl.col("start") < before)
+            if (merged := joined_up(read)).height < read.height:
+                store.rewrite_placements(jobs, before, merged)
+            held = store.read("placements")
+            waiting = held.select(pl.arg_where(is_theirs & (pl.col("start") >= before)).first()).item()
+            self._merged_rows = held.height if waiting is None else waiting
 
     def sweep(self) -> None:
         store, now = self._store, self._store.clock()

@@ -49,7 +49,6 @@ class Rows:
         # The records whose samples are so far only in memory.
         self._unwritten = set(SAMPLE_RECORDS if temporary else ())
         self._descriptions: Records = {}
-        self._rewrites = dict.fromkeys(RECORDS, 0)
         with self.database.snapshot() as session:
             for name in RECORDS.keys() - SAMPLE_RECORDS:
                 self._descriptions[name] = RECORDS[name].conform(session.frame(f"FROM {name}"))
@@ -110,22 +109,17 @@ class Rows:
                     recent = Recent(recent.empty, start).plus(session.frame(sql, *params)).trimmed(CELLS_IN_MEMORY)
                 self._samples[name] = _Samples(recent, sealed, extent)
 
-    def version(self, record: RecordName) -> tuple[int, int]:
-        """How often a description was rewritten, and its number of rows. Between rewrites, rows are appended."""
-        return self._rewrites[record], self._descriptions[record].height
+    def rewrite_placements(self, jobs: Sequence[str], before: datetime, rows: pl.DataFrame) -> None:
+        """Replace these jobs' placements that start before a time with fewer rows that mean the same.
 
-    def names_version(self) -> int:
-        return self.sources.version
-
-    def rewrite_placements(self, jobs: Sequence[str], rows: pl.DataFrame) -> None:
-        """Replace these jobs' placements with rows that mean the same, so nothing is analysed again."""
+        The new rows go first and the others keep their order, so a cache that follows the last row sees it move.
+        """
         with self.database.write_lock:
             with self.database.writing(alone=True) as session:
-                session.run("DELETE FROM placements WHERE job IN (SELECT unnest(?))", list(jobs))
+                session.run("DELETE FROM placements WHERE job IN (SELECT unnest(?)) AND start < ?", list(jobs), before)
                 self.insert(session, "placements", rows)
-            others = self._descriptions["placements"].filter(~pl.col("job").is_in(list(jobs)))
-            self._descriptions["placements"] = others.vstack(rows).rechunk()
-            self._rewrites["placements"] += 1
+            others = self._descriptions["placements"].remove(pl.col("job").is_in(list(jobs)), pl.col("start") < before)
+            self._descriptions["placements"] = rows.vstack(others).rechunk()
 
     def read(
         self,
