@@ -1,5 +1,7 @@
 from datetime import timedelta
 
+import pytest
+
 from tailwatch.alerts.wording import linked
 from tailwatch.config import Settings
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
@@ -67,12 +69,16 @@ def test_it_does_not_resolve_because_data_stopped_and_reminds_every_four_hours(b
     assert bench.told() == ["firing", "reminder", "reminder"]
 
 
-def test_an_incident_that_reopens_pages_again(bench):
+@pytest.mark.parametrize(("away_seconds", "event"), [(60, "revised"), (400, "firing")])
+def test_an_incident_that_reopens_pages_again_only_if_it_stayed_away(bench, away_seconds, event):
     incident = bench.incident()
-    for end in (None, bench.clock(), None):
+    for end in (None, bench.clock()):
         bench.clock.advance(seconds=1)
         bench.put("incidents", incident.model_copy(update={"end": end}))
-    assert bench.told() == ["firing", "resolved", "firing"]
+    bench.clock.advance(seconds=away_seconds)
+    bench.turn()
+    bench.put("incidents", incident.model_copy(update={"last_seen": bench.clock()}))
+    assert bench.told() == ["firing", "resolved", event]
 
 
 def test_old_data_is_listed_but_sent_nowhere_even_by_a_service_that_is_live(bench):

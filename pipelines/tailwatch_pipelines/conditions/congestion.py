@@ -78,7 +78,7 @@ def find(around: Surroundings) -> Iterator[Condition]:
             yield condition
     # Without its cable, a flood still shows at the NIC that receives it.
     received = around.port_values("rx_bytes")
-    flood = np.maximum(around.gain(received / around.line_bytes) - np.fmax(around.gain(around.load), 0), 0)
+    flood = np.maximum(around.gain(received / around.line_bytes) - np.fmax(around.load_gain, 0), 0)
     for row in around.strongest(flood * (around.on_host & (around.peer_row < 0))[:, None], 2 * LEAST_ADDED_LOAD):
         usual, now = around.contrast(received[row], flood[row])
         what = f"received {gbps(now)}, against {gbps(usual)}, and sent no more"

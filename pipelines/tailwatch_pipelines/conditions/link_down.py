@@ -47,5 +47,5 @@ def find(around: Surroundings) -> Iterator[Condition]:
         condition = around.on_link("link_down", row, down[row], 0.98, what, "time down")
         # Its flows move to other links, and every switch that hashes them anew shuffles its own.
         if not around.on_host[row] and not around.fabric.faces_host(around.ports[row]):
-            condition.victims = around.victims(around.ports[row], down[row], around.gain(around.load), 0.01)
+            condition.victims = around.victims(around.ports[row], down[row], around.load_gain, 0.01)
         yield condition

@@ -53,5 +53,5 @@ def find(around: Surroundings) -> Iterator[Condition]:
             what = f"counted {now:,.1f} errors a second, against {usual:,.1f}: 1 in {max(1 / share, 1):,.0f} packets"
             condition = around.on_link("link_errors", row, added[row], 0.7 + 0.27 * severity, what, "errors")
             condition.unit = "a second"
-            condition.victims = around.victims(around.ports[row], added[row], around.gain(around.paused), 0.002)
+            condition.victims = around.victims(around.ports[row], added[row], around.paused_gain, 0.002)
             yield condition

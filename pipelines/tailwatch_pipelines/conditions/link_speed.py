@@ -21,5 +21,5 @@ def find(around: Surroundings) -> Iterator[Condition]:
     for row in around.strongest(lost, 0.05):
         what = f"dropped from {around.usual(speed[row])[0]:g} to {np.nanmin(speed[row]):g} Gb/s"
         condition = around.on_link("link_degraded", row, lost[row], 0.97, what, "speed lost")
-        condition.victims = around.victims(around.ports[row], lost[row], around.gain(around.paused), 0.002)
+        condition.victims = around.victims(around.ports[row], lost[row], around.paused_gain, 0.002)
         yield condition

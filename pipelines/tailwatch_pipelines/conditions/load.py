@@ -16,7 +16,7 @@ FULL_LOAD = 0.6
 
 def added_load(around: Surroundings) -> Reals:
     """What all of a switch's uplinks gain alike, as when a job starts, is not counted."""
-    gain = around.gain(around.load)
+    gain = around.load_gain.copy()
     for switch in {device for device, _ in around.ports}:
         uplinks = [row for end in around.fabric.uplinks(switch) if (row := around.row_of.get(end[:2])) is not None]
         if len(uplinks) > 2:
@@ -33,8 +33,8 @@ def taken_from_siblings(around: Surroundings, row: int, gain: Reals) -> float:
         return 0
     group = [one for one in around.rows_on(port[0]) if one == row or fabric.is_uplink(around.ports[one])]
     group = group if len(group) > 1 or cabled else around.rows_on(port[0])
-    sent = np.array([around.contrast(around.load[one] * around.line_bytes[one], gain) for one in group])
-    received = np.sum([around.contrast(around.port_values("rx_bytes")[one], gain) for one in group], axis=0)
+    sent = around.contrasts(around.load[group] * around.line_bytes[group], gain).T
+    received = around.contrasts(around.port_values("rx_bytes")[group], gain).sum(axis=1)
     pace = min(received[1] / received[0], 1) if received[0] else 1
     losses, own = sent[:, 0] * pace - sent[:, 1], group.index(row)
     gained = -losses[own]
@@ -53,13 +53,13 @@ def hot_port(around: Surroundings, cause: Cause, row: int, gain: Reals, remark: 
     what += f"; it marked {marks[1]:,.0f} packets a second, against {marks[0]:,.0f}" if marked > 0 else ""
     what += f"; its queue held {queue[1] / 1e3:,.0f} kB, against {queue[0] / 1e3:,.0f}" if queue[1] > queue[0] else ""
     feeders = [peer for one in around.rows_on(port[0]) if one != row and (peer := around.peer_row[one]) >= 0]
-    held_back = max((np.diff(around.contrast(around.paused[one], gain))[0] for one in feeders), default=0)
+    held_back = np.diff(around.contrasts(around.paused[feeders], gain), axis=0).max(initial=0)
     strained = marks[1] > 1.5 * marks[0] or queue[1] > 1.5 * queue[0] or held_back > 0.002 or load > FULL_LOAD
     prior = (0.7 + 0.2 * min((load - usual) / (5 * LEAST_ADDED_LOAD), 1)) * (1 if strained else 0.6)
     condition = around.on_link(cause, row, gain, prior, what, "added load")
     # A flood takes its share of the link, and not many times that.
     condition.most_loss = 2.5
     condition.heat = (load - usual) * np.sqrt(max(marked, 1e-4)) * (2 if cause == "ecmp_imbalance" else 1)
-    symptoms = np.fmax(around.gain(around.load) / max(load - usual, LEAST_ADDED_LOAD), 40 * around.gain(around.paused))
+    symptoms = np.fmax(around.load_gain / max(load - usual, LEAST_ADDED_LOAD), 40 * around.paused_gain)
     condition.victims, condition.may_be_echo = around.victims(port, gain, symptoms, 0.08), True
     return condition

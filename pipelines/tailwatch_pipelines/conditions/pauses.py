@@ -53,7 +53,7 @@ def _passes_on(limits: EventThresholds, minutes: Readings) -> Flags:
 def find(around: Surroundings) -> Iterator[Condition]:
     """The origins of pauses. A host forwards nothing, so its pauses are its own. A switch's are its own only if none
     of its ports is held back as much."""
-    own, paused = around.port_values("pausing"), around.gain(around.paused)
+    own, paused = around.port_values("pausing"), around.paused_gain
     timed = around.at_peer(around.port_values("paused"))
     # The peer's count of the time that it stood still beats this port's count of the frames that it sent.
     frames_only = np.isnan(around.port_values("pause_tx_us")).all(axis=1, keepdims=True)
@@ -84,7 +84,7 @@ def _storm(around: Surroundings, port: Port, pausing: Reals, added: Reals, prior
     summary += f"{port_name(peer) if peer else 'its peer'} for {now:.0%} of the time, against {usual:.1%} before"
     if row is not None and mean_of(around.paused[row, ~around.healthy]) < now / 10:
         summary += ", and was not paused itself"
-    victims = around.victims(port, added, around.gain(around.paused), around.limits.paused_share / 25)
+    victims = around.victims(port, added, around.paused_gain, around.limits.paused_share / 25)
     # A faint pause is more often a sign of a busy port than a cause.
     prior *= min(0.6 + 0.4 * now / around.limits.paused_share, 1)
     condition = Condition("pfc_storm", f"pauses {port_name(port)}", added, prior, summary, "time pausing its peer")

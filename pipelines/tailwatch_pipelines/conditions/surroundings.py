@@ -95,9 +95,15 @@ class Surroundings:
         return rows[np.argsort(-peak[rows], kind="stable")][:MOST_OF_A_KIND]
 
     def contrast(self, values: Reals, strength: Reals) -> tuple[float, float]:
-        """One row's mean without the condition, and with it."""
-        present = strength > np.nanmax(strength) / 2
-        return float(np.nan_to_num(self.usual(values)[0])), float(np.nan_to_num(mean_of(values[present])))
+        """One row's level without the condition, and with it."""
+        usual, now = self.contrasts(values, strength)
+        return float(usual), float(now)
+
+    def contrasts(self, values: Reals, strength: Reals) -> Reals:
+        """The same for many rows, as two. Unknown is 0."""
+        present = strength > np.fmax.reduce(strength) / 2
+        both = np.array([median_of(values[..., self.healthy]), mean_of(values[..., present])])
+        return np.where(np.isnan(both), 0, both)
 
     # Ports: one row for each of `ports`.
 
@@ -158,6 +164,20 @@ class Surroundings:
         own = self.port_values("paused")
         return np.where(np.isnan(own), self.at_peer(self.port_values("pausing")), own)
 
+    @cached_property
+    def load_gain(self) -> Reals:
+        return self.gain(self.load)
+
+    @cached_property
+    def paused_gain(self) -> Reals:
+        return self.gain(self.paused)
+
+    @cached_property
+    def all_reported(self) -> Flags:
+        """The cells for which nearly every port has been heard. Until then, only a fault's echo may have been."""
+        heard = (~np.isnan(np.fmax(self.load, self.paused))).sum(axis=0)
+        return np.asarray(heard >= 0.85 * heard.max())
+
     def is_lower_end(self, port: Port) -> bool:
         return self.fabric.is_host(port[0]) or self.fabric.is_uplink(port)
 
@@ -173,7 +193,7 @@ class Surroundings:
 
     def victims(self, origin: Port, strength: Reals, symptoms: Reals, least: float) -> list[Port]:
         """Walk from both ends of a link over the ports whose symptom comes and goes with `strength`."""
-        rows = np.flatnonzero(np.nan_to_num(symptoms).max(axis=1, initial=0) > least)
+        rows = np.flatnonzero((symptoms > least).any(axis=1))
         suffering = {self.ports[row] for row in rows[correlation(symptoms[rows], strength, self.seconds) > ALIKE**2]}
         queue = [end[0] for end in (origin, self.fabric.peer(origin)) if end]
         found: dict[Port, None] = {}

@@ -177,9 +177,10 @@ class Job:
     @cached_property
     def gpu_rows(self) -> Integers:
         """The job's among `gpu_samples`: those named, and on a host that is named whole, those of no other job."""
-        named, rows = set(self.workers), self.gpu_samples.rows
-        labels = rows.filter(self.span.holds(), pl.col("host").is_in(list(self.hosts))).select("host", "gpu", "job")
-        labelled = set(labels.drop_nulls().unique().iter_rows())
+        named, labelled = set(self.workers), set[tuple[str, int, str]]()
+        if whole := [host for host, gpu in named if gpu is None]:
+            rows = self.gpu_samples.rows.lazy().filter(pl.col("host").is_in(whole), self._during.holds())
+            labelled = set(rows.select("host", "gpu", "job").drop_nulls().unique().collect().iter_rows())
         foreign = {(host, gpu) for host, gpu, _ in labelled if (host, gpu, self.name) not in labelled}
         gpus = self.gpu_samples.names.iter_rows()
         return np.flatnonzero([gpu in named or ((gpu[0], None) in named and gpu not in foreign) for gpu in gpus])

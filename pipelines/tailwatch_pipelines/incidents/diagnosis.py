@@ -147,10 +147,13 @@ class _Diagnoser:
         cells, own = self.slowdown.cells, np.r_[tuple(spans)]
         seconds = (cells.end - cells.start)[own]
         fitted = min(
-            1.25 * (term.loss[self.merged[own]] @ seconds) / max(float((self.loss * share)[own] @ seconds), 1e-9), 1
+            1.25 * float(term.loss[self.merged[own]] @ seconds) / max(float((self.loss * share)[own] @ seconds), 1e-9),
+            1.0,
         )
         # The less sure its cause, the more it must be like one that has none.
-        least = np.interp(term.confidence, [0.6, 0.8], [self.limits.least_unexplained_rise, self.limits.least_rise])
+        least = float(
+            np.interp(term.confidence, [0.6, 0.8], [self.limits.least_unexplained_rise, self.limits.least_rise])
+        )
         least, rise = least * scale_of(cells), self._rise(share, spans) * fitted
         assert term.condition
         least_seconds = (

@@ -36,7 +36,6 @@ LONGEST_LAG_SECONDS = 60
 
 
 def of_condition(condition: Condition, job: Job, confidence: float) -> Explanation:
-    place = port_name(condition.ports[0]) if condition.ports else condition.ranks[0] if condition.ranks else None
     culprits = _culprits(condition, job, "suspect" if condition.is_suspect else "origin")
     culprits += [port_culprit(port, job, "victim") for port in condition.victims[:MOST_CULPRITS]]
     if condition.cause == "pfc_storm":
@@ -51,18 +50,22 @@ def of_condition(condition: Condition, job: Job, confidence: float) -> Explanati
         cause=condition.cause,
         key=condition.key,
         confidence=confidence,
-        headline=HEADLINES[condition.cause].format(place or condition.signal),
+        headline=HEADLINES[condition.cause].format(_place(condition) or condition.signal),
         culprits=culprits,
         path=path[:MOST_CULPRITS],
         evidence=[Evidence(summary=condition.summary), *gpu_health(condition.ranks[:1], job)],
     )
 
 
+def _place(condition: Condition) -> str:
+    return port_name(condition.ports[0]) if condition.ports else str(condition.ranks[0]) if condition.ranks else ""
+
+
 def of_term(term: Term, around: Surroundings) -> Explanation:
     assert term.condition
     condition, explanation = term.condition, of_condition(term.condition, around.job, term.confidence)
     kind: Literal["network", "gpu"] = "gpu" if condition.ranks else "network"
-    name = f"{explanation.headline}: {condition.signal}" if not condition.is_change else f"{condition.signal} changed"
+    name = f"{_place(condition)}: {condition.signal}" if _place(condition) else f"{condition.signal} changed"
     explanation.evidence[0].series = [series_of(around, name, kind, condition.unit, condition.strength)]
     explanation.evidence += [Evidence(summary=witness.summary) for witness in term.witnesses]
     steps = [f"where it {edge}, the loss moved by {share:.0%} of its size" for edge, share in term.steps.items()]
@@ -97,8 +100,8 @@ def moving_straggler(around: Surroundings, during: Flags, transfers: Reals | Non
     if not (np.nan_to_num(waiting).min() > lost / 2 and mean_of(transfers[during]) < METHOD.least_waiting * lost):
         return None
     summary = (
-        f"In {around.job.name} every rank waits {np.nanmin(waiting):.0%} of the time or more for others, while "
-        "transfers are as fast as before: a different rank is late each time, as with garbage collection or a data loader"
+        f"In {around.job.name} every rank waits {np.nanmin(waiting):.0%} of the time more, while transfers are as fast "
+        "as before: a different rank is late each time, as with garbage collection or a data loader"
     )
     key, headline = f"moving straggler {around.job.name}", "delays on changing hosts"
     return Explanation(

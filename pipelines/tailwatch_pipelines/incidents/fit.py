@@ -283,5 +283,10 @@ class Fit:
         doubt = (1 - term.prior * agreement) / (1 + len(term.witnesses))
         odds = (1 - doubt) / max(doubt, 0.01)
         rival_odds = sum(score / max(1 - score, 0.01) for score, other in alike if other.key != own.key)
-        samples = float((term.present & ~np.isnan(own.strength)).sum())
-        term.confidence = round(odds / (odds + rival_odds + 1) * (1 - 0.3 / max(samples, 1) ** 2), 2)
+        around, seen = self._around, term.present & ~np.isnan(own.strength)
+        samples = (seen & around.all_reported).sum() if own.may_be_echo else seen.sum()
+        enough = np.interp(samples, range(4), METHOD.echo_samples if own.may_be_echo else METHOD.first_samples)
+        # A loss that barely stands out from the noise can agree by chance.
+        sigmas = term.size * np.sqrt(term.present.sum()) / self._noise
+        enough *= np.interp(sigmas, [METHOD.least_sigmas, 2 * METHOD.least_sigmas], [0.5, 1])
+        term.confidence = round(float(odds / (odds + rival_odds + 1) * enough), 2)

@@ -140,7 +140,12 @@ def _gpu_states(around: Surroundings, late: Flags) -> dict[Rank, str]:
         for name in metrics
     )
     rows = job.gpu_samples.rows.filter(span_of(around.start[late][0], around.end[-1] + 1e-3).holds())
-    last = rows.group_by("host", "gpu").agg(pl.col("job", "xid", *metrics).drop_nulls().last(), heard=True)
+    last = rows.group_by("host", "gpu").agg(
+        pl.col("job", "xid", "util", "sm_active", "tensor_active").drop_nulls().last(),
+        # Power is read at an instant, and dips in every collective.
+        pl.col("power_w").drop_nulls().tail(3).max(),
+        heard=True,
+    )
     # DCGM repeats a GPU's last XID for ever, so only a new one counts.
     past = job.gpu_samples.rows.filter(span_of(around.start[0], around.start[1]).widened(timedelta(minutes=1)).holds())
     last = last.join(past.group_by("host", "gpu").agg(xid_before=pl.col("xid").last()), on=["host", "gpu"], how="left")

@@ -91,8 +91,8 @@ class Review:
 
     def _part_seconds(self, slowdown: Slowdown) -> float:
         """As long as the ports round the job allow."""
-        span = span_of(slowdown.start, slowdown.start + 1)
-        job = Job(self._telemetry, slowdown.job, span.widened(timedelta(seconds=START_SECONDS / 4)), span)
+        span = span_of(slowdown.start, slowdown.start + 1).widened(timedelta(seconds=START_SECONDS / 4))
+        job = Job(self._telemetry, slowdown.job, span, span)
         ports = job.fabric.ports.height
         if ports > SMALL_FABRIC_PORTS and job.footprint.leaves:
             ports = sum(len(job.fabric.ends.get(device, ())) for device in job.near)

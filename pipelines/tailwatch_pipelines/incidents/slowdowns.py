@@ -209,7 +209,7 @@ def _with_surroundings(
 ) -> Slowdown:
     """Its baseline is drawn anew, from the healthy cells before it to those after it, so that a drift costs nothing."""
     start, end = cells.start[core.start], cells.end[core.stop - 1]
-    after_seconds = np.clip((end - start) / 2, METHOD.surroundings_seconds / 5, METHOD.surroundings_seconds)
+    after_seconds = np.clip((end - start) / 2, METHOD.surroundings_seconds / 5, METHOD.surroundings_seconds / 2)
     first = min(np.searchsorted(cells.start, start - METHOD.surroundings_seconds), core.start - LEAST_CELLS)
     last = max(np.searchsorted(cells.end, end + after_seconds), core.stop + LEAST_CELLS)
     window = slice(max(int(first), 0), min(int(last), len(cells)))

@@ -103,6 +103,9 @@ class Method:
     least_step: float = 0.45
     # The most that a change can agree when another fault lasts all through it.
     amid_another: float = 0.7
+    # The confidence's factor while 0, 1, 2 or more samples show a condition, and one that may be another's echo.
+    first_samples: tuple[float, ...] = (0, 0.7, 0.92, 1)
+    echo_samples: tuple[float, ...] = (0, 0.5, 0.8, 1)
     # GPUs that lose less than this share of the lost time in activity are doing more work, and not waiting.
     least_waiting: float = 0.25
     # Below this confidence no culprit is named.

@@ -79,25 +79,32 @@ class Signals:
 
 def mean_of(values: Reals, weights: Reals | Flags | float = 1.0, axis: int = -1) -> Reals:
     """Of the known values, and NaN where there are none."""
-    known = ~np.isnan(values) * weights
+    missing = np.isnan(values)
+    known = ~missing * weights
     total = known.sum(axis)
-    return np.asarray((np.nan_to_num(values) * known).sum(axis) / np.where(total > 0, total, np.nan))
+    return np.asarray((np.where(missing, 0, values) * known).sum(axis) / np.where(total > 0, total, np.nan))
 
 
 def median_of(values: Reals, axis: int = -1) -> Reals:
     """The higher median of the known values, and NaN where there are none."""
     if not values.shape[axis]:
         return np.full(values.sum(axis).shape, np.nan)
+    if values.ndim == 1:
+        known = np.sort(values[~np.isnan(values)])
+        return np.asarray(known[len(known) // 2] if len(known) else np.nan)
     middle = np.minimum((~np.isnan(values)).sum(axis, keepdims=True) // 2, values.shape[axis] - 1)
     return np.take_along_axis(np.sort(values, axis), middle, axis).squeeze(axis)
 
 
 def correlation(values: Reals, other: Reals, weights: Reals | float = 1.0) -> Reals:
     """Pearson's, of each row with `other`, over the cells that both know. It is 0 for a constant."""
-    both = np.where(np.isnan(values + other), np.nan, 1)
-    a, b = (one * both - mean_of(one * both, weights)[..., None] for one in (values, other))
-    spread = np.sqrt(mean_of(a * a, weights) * mean_of(b * b, weights))
-    return np.nan_to_num(mean_of(a * b, weights) / np.where(spread > 1e-12, spread, np.nan))
+    missing = np.isnan(values + other)
+    known = ~missing * weights
+    known = known / np.maximum(known.sum(-1, keepdims=True), 1e-12)
+    a, b = np.where(missing, 0, values), np.where(missing, 0, other)
+    a, b = a - (a * known).sum(-1, keepdims=True), b - (b * known).sum(-1, keepdims=True)
+    spread = np.sqrt((a * a * known).sum(-1) * (b * b * known).sum(-1))
+    return np.asarray((a * b * known).sum(-1) / np.where(spread > 1e-12, spread, np.inf))
 
 
 def mean_around(values: Reals, width: int) -> Reals:

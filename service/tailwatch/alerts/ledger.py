@@ -78,6 +78,7 @@ def _carried_over(draft: Alert, stored: Alert | None) -> Alert:
     if stored is None:
         return draft
     if draft.firing and not stored.firing:
-        return draft.model_copy(update={"live": False, "acknowledged": None})
+        same_incident = draft.kind == "incident" and draft.incident_id == stored.incident_id
+        return draft.model_copy(update={"live": False, "acknowledged": stored.acknowledged if same_incident else None})
     kept = {"live": stored.live or draft.live, "acknowledged": stored.acknowledged, "silenced_by": stored.silenced_by}
     return draft.model_copy(update=kept)

@@ -100,7 +100,8 @@ def _due_notices(
     for alert in going_on:
         repeats = alert.kind == "regression" and bool(alert.jobs) and rolled_out.issuperset(alert.jobs)
         if alert.id not in open_notices and not (alert.silenced_by or alert.acknowledged or repeats):
-            yield alert, "firing"
+            # A fault that comes and goes is one incident, so its return is news of it and no second page.
+            yield alert, "revised" if alert.kind == "incident" and alert.id in sent else "firing"
 
 
 def _follow_up(alert: Alert, last: Notice, now: datetime, options: AlertOptions) -> NoticeEvent | None:
