@@ -21,6 +21,7 @@ from tailwatch.options import (
     IngestOptions,
     KafkaOptions,
     LimitOptions,
+    PrometheusOptions,
     RayOptions,
     ScrapeOptions,
     StoreOptions,
@@ -97,6 +98,7 @@ class Settings(BaseSettings):
     ingest: IngestOptions = IngestOptions()
     kafka: KafkaOptions = KafkaOptions()
     scrape: ScrapeOptions = ScrapeOptions()
+    prometheus: PrometheusOptions = PrometheusOptions()
     archive: ArchiveOptions = ArchiveOptions()
     ray: RayOptions = RayOptions()
     read: ReadOptions = ReadOptions()

@@ -172,6 +172,45 @@ class ScrapeOptions(Options):
         return [{"url": target} if isinstance(target, str) else target for target in targets]
 
 
+class PrometheusOptions(Options):
+    url: SecretStr | None = None
+    """The address before `/api/v1`, with any sub-path. It may hold `user:password@`."""
+    token: SecretStr | None = None
+    """A bearer token. Set it as `TAILWATCH_PROMETHEUS__TOKEN`, or use `token_file`."""
+    token_file: FilePath | None = None
+    """A file that holds `token`. It is read for each request, so it can be rotated."""
+    username: str | None = None
+    """Log in with basic authentication under this name."""
+    password: SecretStr | None = None
+    """Its password. Set it as `TAILWATCH_PROMETHEUS__PASSWORD`, or use `password_file`."""
+    password_file: FilePath | None = None
+    """A file that holds `password`."""
+    tenant: str | None = Field(default=None, pattern=r"^[!-~]+$")
+    """The tenant in Mimir or Thanos, sent as `X-Scope-OrgID` and `THANOS-TENANT`."""
+    tls_ca: FilePath | None = None
+    """A PEM file of the authorities to trust, instead of the system's."""
+    tls_cert: FilePath | None = None
+    """A PEM client certificate, for servers that ask for one."""
+    tls_key: FilePath | None = None
+    """That certificate's unencrypted PEM key, if it is not in the same file."""
+    concurrency: PositiveInt = 4
+    """Queries in flight at once. Prometheus runs 20, and needs the others for its rules and dashboards."""
+    timeout_seconds: PositiveFloat = 130
+    """How long to wait for an answer. It is over Prometheus' own two minutes, so that the server gives its reason."""
+    retries: NonNegativeInt = 5
+    """How often a failed request is repeated. The pauses grow, and the default's add up to about 15 s."""
+
+    @field_validator("url")
+    @classmethod
+    def _web_address(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is None:
+            return None
+        text = url.get_secret_value()
+        text = text if "://" in text else f"http://{text}"
+        _check_url(text, "write it as http://host:port, with any sub-path")
+        return SecretStr(text)
+
+
 class ArchiveOptions(Options):
     url: str | None = None
     """A shared folder, or `s3://bucket/prefix`. Without it, everything stays in the store's folder."""

@@ -33,6 +33,10 @@ Topics = Annotated[list[str] | None, typer.Option("--topic", help="The topics to
 Archive = Annotated[
     str | None, typer.Option("--archive", metavar="URL", help="The archive: a shared folder, or s3://bucket/prefix.")
 ]
+Prometheus = Annotated[
+    str | None,
+    typer.Option("--prometheus", metavar="URL", help="Read history from Prometheus, VictoriaMetrics, Thanos or Mimir."),
+]
 Executor = Annotated[
     Literal["local", "ray"] | None,
     typer.Option("--executor", help="Where the analyses' heavy steps run.", show_default="local"),

@@ -5,6 +5,7 @@ from tailwatch_pipelines.formats.counters.gnmic import GNMIC_EVENT, GNMIC_JSON
 from tailwatch_pipelines.formats.counters.host_tools import ETHTOOL, IBDEV2NETDEV, PERFQUERY
 from tailwatch_pipelines.formats.counters.line_protocol import LINE_PROTOCOL
 from tailwatch_pipelines.formats.counters.otlp import OTLP, OTLP_JSON
+from tailwatch_pipelines.formats.counters.prometheus_api import PROMETHEUS_API
 from tailwatch_pipelines.formats.counters.prometheus_text import PROMETHEUS_TEXT
 from tailwatch_pipelines.formats.counters.remote_write import REMOTE_WRITE
 from tailwatch_pipelines.formats.counters.sonic import SONIC
@@ -14,6 +15,7 @@ from tailwatch_pipelines.formats.counters.ufm import UFM_CSV, UFM_JSON
 FORMATS: tuple[Format, ...] = (
     REMOTE_WRITE,
     OTLP,
+    PROMETHEUS_API,
     GNMIC_EVENT,
     GNMIC_JSON,
     TELEGRAF_JSON,

@@ -52,6 +52,9 @@ _SCRAPED = ("exported_instance", "instance", "service_instance_id")
 _HOST = ("hostname", "host_name", "net_host_name", "node", "agent_host", "host", *_SCRAPED)
 _DEVICE = ("source", "switch", "target", *_HOST)
 _GUIDS = ("local_guid", "node_guid", "guid", "port_guid")
+_DESCRIPTIONS = ("local_name", "switch", "hca", "node_description", "node_desc")
+# Every label that may name a series' device.
+DEVICE_LABELS = ("device", "kubernetes_node", *_DEVICE, *_GUIDS, *_DESCRIPTIONS)
 _PORT = (
     "interface_name", "interface_interface_id", "port_port_id", "port", "local_port", "port_num", "port_number",
     "interface", "interface_id", "ifname", "if_name", "intfname", "port_name", "physif_list_id", "component_name",
@@ -62,7 +65,7 @@ _QUEUE = (
     "switch_priority", "sp", "tc", "traffic_class", "trafficclass", "pg", "prio", "cmapname",
 )  # fmt: skip
 _LANE = ("lane", "lane_number", "lane_lane_number", "channel_index", "unit")
-_JOB = ("hpc_job", "slurm_job_id", "slurmjobid", "job_id", "jobid")
+JOB_LABELS = ("hpc_job", "slurm_job_id", "slurmjobid", "job_id", "jobid")
 _GPU_SETTINGS = {"dcgm_fi_driver_version": "driver", "driver_version": "driver", "dcgm_fi_dev_vbios_version": "vbios"}
 _ADAPTER = re.compile(r"mlx\d_|hfi1_|qib|i40iw|irdma|bnxt_re|roce|ib[pos]|efa_|rdma|ionic_")
 _VIRTUAL = re.compile(r"veth|cali|lxc|docker|cni|flannel|cilium_|virbr|br-")
@@ -149,7 +152,7 @@ def _by_guid(
     """An InfiniBand node goes by its GUID, as descriptions repeat. Only guilbaults' exporter is trusted with names."""
     if meaning.name.startswith("infiniband_hca_"):
         port = port or "1"
-    description = _first(labels, ("local_name", "switch", "hca", "node_description", "node_desc"))
+    description = _first(labels, _DESCRIPTIONS)
     if description is None:
         return guid, port, ()
     adapter = _DESCRIPTION.fullmatch(description)
@@ -185,7 +188,7 @@ def _gpu(meaning: Meaning, labels: Labels, options: CounterOptions, device_is_gi
     host, warning = _gpu_host(labels, uuid, options)
     if warning and device_is_given:
         host = warning = None
-    job = _first(labels, _JOB, options.job_labels) or _pod_job(labels, options)
+    job = _first(labels, JOB_LABELS, options.job_labels) or _pod_job(labels, options)
     if meaning.rule.source == CONTRACT:
         job = job or _first(labels, ("exported_job", "job"))
     partition = labels.get("gpu_partition_id")

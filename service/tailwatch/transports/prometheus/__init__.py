@@ -1,0 +1,1 @@
+"""History from the query API of Prometheus, VictoriaMetrics, Thanos or Mimir."""

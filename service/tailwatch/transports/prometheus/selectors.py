@@ -1,0 +1,72 @@
+"""Which series to ask for: the known metrics that the server has, of all devices or of some."""
+
+import json
+import re
+from collections.abc import Collection
+
+from tailwatch.config import Settings
+from tailwatch.transports.prometheus.api import Api
+from tailwatch_pipelines.formats.counters.names import Names, normalised
+from tailwatch_pipelines.formats.counters.places import DEVICE_LABELS, JOB_LABELS
+from tailwatch_pipelines.history import Span
+
+_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+async def discover(
+    api: Api, settings: Settings, span: Span, devices: Collection[str] | None = None, job: str | None = None
+) -> tuple[list[str], str]:
+    """Selectors that share no series, and why the server's lists are incomplete, if they are.
+
+    Each names one metric, which keeps a query under the limits on series, and is all that some services allow.
+    """
+    counters, lacks = settings.counters, []
+    catalog = Names(counters, together=False)
+
+    async def listed(path: str, match: str | None = None) -> list[str]:
+        times = {"start": f"{span.start.timestamp():.3f}", "end": f"{span.end.timestamp():.3f}"}
+        answer = await api.names(path, times | ({"match[]": match} if match else {}))
+        lacks.append(answer.lack)
+        return answer.data or []
+
+    async def metrics(match: str | None = None) -> list[str]:
+        meanings = {name: catalog.meaning(name) for name in await listed("label/__name__/values", match)}
+        return [
+            name
+            for name, meaning in meanings.items()
+            # A colon marks a recording rule's result, which is not raw.
+            if (meaning.record or meaning.rule.metric == "by") and (":" not in name or meaning.rule.source == "config")
+        ]
+
+    if job is not None:
+        wanted, pattern = (*counters.job_labels, *JOB_LABELS), _escaped(job)
+    elif devices is not None:
+        aliases = [alias for alias, name in settings.identity.devices.items() if name in devices]
+        wanted, pattern = (*counters.device_labels, *DEVICE_LABELS), _any_spelling([*devices, *aliases])
+    else:
+        return [_selector(name, []) for name in await metrics()], max(lacks)
+    # A range selector has no `or`, so each label gets its own, without what the earlier ones match.
+    selectors: list[str] = []
+    earlier: dict[str, list[str]] = {}
+    for label in await listed("labels"):
+        if normalised(label) in map(normalised, wanted) and _PLAIN_NAME.fullmatch(label):
+            for name in await metrics(f'{{{label}!=""}}'):
+                selectors.append(_selector(name, [f"{label}=~{json.dumps(pattern)}", *earlier.setdefault(name, [])]))
+                earlier[name].append(f"{label}!~{json.dumps(pattern)}")
+    return selectors, max(lacks)
+
+
+def _selector(name: str, matchers: list[str]) -> str:
+    if not _PLAIN_NAME.fullmatch(name):
+        name, matchers = "", [f"__name__={json.dumps(name, ensure_ascii=False)}", *matchers]
+    return f"{name}{{{','.join(matchers)}}}" if matchers else name
+
+
+def _any_spelling(devices: Collection[str]) -> str:
+    """Matches each name in any case, with or without a domain, a TCP port or an adapter after it."""
+    short = {name if re.fullmatch(r"[\d.]+", name) else name.partition(".")[0] for name in devices}
+    return f"(?i)(?:{'|'.join(map(_escaped, sorted(short)))})(?:[.: ].*)?"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
