@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from tailwatch.options import (
+    MIB,
     AlertOptions,
     ArchiveOptions,
     ExecutorName,
@@ -29,7 +30,7 @@ from tailwatch.options import (
 from tailwatch_dashboards.options import GrafanaOptions
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.identity import IdentityOptions
-from tailwatch_pipelines.formats.base import Context
+from tailwatch_pipelines.formats.base import Context, Limits
 from tailwatch_pipelines.formats.options import CounterOptions, ReadOptions
 from tailwatch_pipelines.formats.text import plain_text
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
@@ -137,8 +138,13 @@ class Settings(BaseSettings):
         own = f"{'https' if self.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
         return (self.public_url or own).rstrip("/")
 
+    @property
+    def decoding_limits(self) -> Limits:
+        limits = self.limits
+        return Limits(max_bytes=limits.body_mb * MIB, max_line_bytes=limits.line_mb * MIB, max_nesting=limits.nesting)
+
     def context(self, source: str, now: datetime, *, job: str | None = None, device: str | None = None) -> Context:
-        limits = self.limits.for_decoders
+        limits = self.decoding_limits
         return Context(now, source, job or None, device or None, read=self.read, counters=self.counters, limits=limits)
 
 

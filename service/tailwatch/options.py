@@ -20,7 +20,6 @@ from pydantic import (
     model_validator,
 )
 
-from tailwatch_pipelines.formats.base import Limits
 from tailwatch_pipelines.options import Options
 
 MIB = 2**20
@@ -61,10 +60,6 @@ class LimitOptions(Options):
     """The time one API request may spend on the store. Grafana gives up after 60 s."""
     query_rows: PositiveInt = 5_000_000
     """The rows one API request may load at once: about 1 GB of port samples."""
-
-    @property
-    def for_decoders(self) -> Limits:
-        return Limits(max_bytes=self.body_mb * MIB, max_line_bytes=self.line_mb * MIB, max_nesting=self.nesting)
 
 
 class IngestOptions(Options):
