@@ -169,7 +169,8 @@ class ScrapeOptions(Options):
 
 class PrometheusOptions(Options):
     url: SecretStr | None = None
-    """The address before `/api/v1`, with any sub-path. It may hold `user:password@`."""
+    """The address before `/api/v1`, with any sub-path. It may hold `user:password@`. The service follows it; other
+    commands read it only when given `--prometheus`."""
     token: SecretStr | None = None
     """A bearer token. Set it as `TAILWATCH_PROMETHEUS__TOKEN`, or use `token_file`."""
     token_file: FilePath | None = None
@@ -194,6 +195,13 @@ class PrometheusOptions(Options):
     """How long to wait for an answer. It is over Prometheus' own two minutes, so that the server gives its reason."""
     retries: NonNegativeInt = 5
     """How often a failed request is repeated. The pauses grow, and the default's add up to about 15 s."""
+    backfill_hours: NonNegativeFloat = Field(default=6, le=24 * 366)
+    """How far back the service starts when it first follows a server. Live data waits until that has been read."""
+    poll_seconds: PositiveFloat = 30
+    """The pause before the service asks for what is new. Few sites scrape their fabric more often."""
+    overlap_seconds: float = Field(default=120, ge=1, le=86_400)
+    """How much the service reads again each time, for samples that reach the server late. It must exceed the scrape
+    interval, or one replica cannot be told from a gap in the other."""
 
     @field_validator("url")
     @classmethod

@@ -16,6 +16,8 @@ from tailwatch.service import Service
 from tailwatch.supervision import Task, repeating
 from tailwatch.transports.kafka.connection import connection_settings
 from tailwatch.transports.kafka.storing import consume
+from tailwatch.transports.prometheus.api import tls_context
+from tailwatch.transports.prometheus.following import follow
 from tailwatch.transports.scraping import scrape_targets, trusted_authorities
 
 POLL_SECONDS = 1
@@ -30,6 +32,9 @@ def transport_tasks(settings: Settings) -> dict[str, Task]:
     if settings.scrape.targets:
         trusted_authorities(settings.scrape)
         tasks["scrape"] = scrape_targets
+    if settings.prometheus.url:
+        tls_context(settings.prometheus)
+        tasks["prometheus"] = follow
     return tasks
 
 

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 import typer
 
 from tailwatch.cli import flags
-from tailwatch.cli.output import console, print_table, say, show, warn
+from tailwatch.cli.output import console, print_json, print_table, say, warn
 from tailwatch.cli.verdicts import print_verdict
 
 if TYPE_CHECKING:
     from tailwatch.analysis import Analysis
+    from tailwatch.transports.prometheus.gaps import Gap
     from tailwatch_pipelines.incidents.results import Culprit, Event, Incident
     from tailwatch_pipelines.records import RecordName
 
@@ -26,6 +27,7 @@ def analyze(
     device: flags.Device = None,
     html: flags.Html = None,
     archive: flags.Archive = None,
+    prometheus: flags.Prometheus = None,
     start: flags.From = None,
     end: flags.To = None,
     executor: flags.Executor = None,
@@ -34,19 +36,34 @@ def analyze(
 ) -> None:
     """Find the incidents, regressions and events in files, with the service's own analysis and no server.
 
+    With `--prometheus` it also reads the counters from `--from` to `--to`, or to now.
     With `--archive` it analyses that history again instead, in whole hours from `--from` to `--to`.
 
     Example: `tailwatch analyze counters/ nccl-inspector-8812/ links.csv --html incident.html`
     """
-    if bool(paths) == bool(archive):
-        raise typer.BadParameter("give either PATH... or --archive URL")
-    if (start or end) and not archive:
-        raise typer.BadParameter("--from and --to need --archive URL")
+    if bool(paths or prometheus) == bool(archive):
+        raise typer.BadParameter("give either PATH... or --archive URL, or --prometheus URL with or without PATH...")
+    if (start or end) and not (archive or prometheus):
+        raise typer.BadParameter("--from and --to need --archive URL or --prometheus URL")
+    if prometheus and not start:
+        raise typer.BadParameter("--prometheus needs --from TIME")
     from tailwatch.analysis import analysis_of, unaccounted_stops
-    from tailwatch.offline import archived, loaded
+    from tailwatch.offline import archived, loaded, scratch_service, warn_of
 
-    settings, span = flags.settings(config, executor=executor, archive={"url": archive}), flags.span(start, end)
-    with loaded(paths, settings, job=job, device=device) if paths else archived(settings, span) as service:
+    settings = flags.settings(config, executor=executor, archive={"url": archive}, prometheus={"url": prometheus})
+    span = flags.span(start, end)
+    gaps: list[Gap] = []
+    if paths:
+        opened = loaded(paths, settings, job=job, device=device)
+    else:
+        opened = archived(settings, span) if archive else scratch_service(settings)
+    with opened as service:
+        if prometheus:
+            from tailwatch.transports.prometheus.history import pull
+
+            pulled = pull(service, span)
+            warn_of(pulled)
+            gaps = pulled.gaps
         with console(stderr=True).status("Analysing"):
             analysis = analysis_of(service)
         rows = service.store.row_counts()
@@ -56,16 +73,22 @@ def analyze(
             from tailwatch.web.report import write_report
 
             write_report(html, **dict(analysis), history=service.history())
-    show(analysis, as_json, _print_analysis, rows)
+    if as_json:
+        print_json({**dict(analysis), "gaps": gaps} if prometheus else analysis)
+    else:
+        _print_analysis(analysis, rows, complete=not gaps)
+    for gap in gaps:
+        warn(gap)
 
 
-def _print_analysis(analysis: "Analysis", rows: "dict[RecordName, int]") -> None:
+def _print_analysis(analysis: "Analysis", rows: "dict[RecordName, int]", complete: bool) -> None:
     say(f"Rows read: {', '.join(f'{count:,} {record}' for record, count in rows.items() if count) or 'none'}\n")
     for incident in analysis.incidents:
         _print_incident(incident)
     if not analysis.incidents:
         has_jobs = rows["collectives"] or rows["timings"]
-        say("No job was slowed.\n" if has_jobs else "Without collectives or step times, no slowdown can be seen.\n")
+        none = "No job was slowed.\n" if complete else "No slowdown shows in what was read, but some is missing.\n"
+        say(none if has_jobs else "Without collectives or step times, no slowdown can be seen.\n")
     for regression in analysis.regressions:
         print_verdict(regression)
         say()

@@ -1,5 +1,6 @@
 """The commands that read files: to show them, to load them, or to send them as they grow."""
 
+import asyncio
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,9 @@ from tailwatch_pipelines.errors import InputError
 if TYPE_CHECKING:
     from tailwatch.config import Settings
     from tailwatch.ingest.batching import Receipt
+    from tailwatch.transports.prometheus.history import Pulled
     from tailwatch.transports.shipping.destinations import Destination
+    from tailwatch_pipelines.history import Span
 
 
 def inspect(
@@ -45,9 +48,12 @@ def inspect(
 
 
 def ingest(
-    paths: flags.Paths,
+    paths: flags.OptionalPaths = None,
     url: flags.OptionalUrl = None,
     data: flags.Data = None,
+    prometheus: flags.Prometheus = None,
+    start: flags.From = None,
+    end: flags.To = None,
     job: flags.Job = None,
     device: flags.Device = None,
     format: Annotated[str | None, typer.Option(help="Overrules detection.")] = None,
@@ -56,30 +62,66 @@ def ingest(
 ) -> None:
     """Load files into a running service, or into a stopped one's folder. Loading a file twice changes nothing.
 
+    With `--prometheus` it also loads the counters from `--from` to `--to`, or to now. If some could not be read, the
+    rest is stored, the gaps are listed and the exit status is 2.
+
     Example: `tailwatch ingest logs/ links.csv --url http://127.0.0.1:8480`
     """
+    from tailwatch.ingest.batching import Receipt
     from tailwatch.ingest.files import find_files
     from tailwatch.ingest.loading import load_files
     from tailwatch.offline import warn_of
     from tailwatch.service import Service
+    from tailwatch.transports.prometheus.history import Pulled, pull
 
     if bool(url) == bool(data):
         raise typer.BadParameter("give either --url URL or --data DIR")
-    settings = flags.settings(config, data=data)
+    if not (paths or prometheus):
+        raise typer.BadParameter("give PATH..., --prometheus URL or both")
+    if (prometheus and not start) or ((start or end) and not prometheus):
+        raise typer.BadParameter("--prometheus URL and --from TIME need each other")
+    settings = flags.settings(config, data=data, prometheus={"url": prometheus})
+    span, receipt, pulled = flags.span(start, end), Receipt(), Pulled()
     if url:
-        receipt = _send(paths, url, settings, {"job": job, "device": device}, format)
+        if paths:
+            receipt = _send(paths, url, settings, {"job": job, "device": device}, format)
+        if prometheus:
+            pulled = _relay(url, settings, span)
     else:
         # So that a mistyped path does not leave an empty store behind.
-        find_files(paths)
+        find_files(paths or [])
         with Service(settings) as service:
-            receipt = load_files(service.ingestor, paths, job=job, device=device, format=format)
+            if paths:
+                receipt = load_files(service.ingestor, paths, job=job, device=device, format=format)
+            if prometheus:
+                pulled = pull(service, span)
+    receipt += pulled
     warn_of(receipt)
+    for gap in pulled.gaps:
+        warn(gap)
     if as_json:
-        print_json(receipt)
+        print_json(Pulled(**dict(receipt), gaps=pulled.gaps) if prometheus else receipt)
     else:
         say(f"{receipt.accepted:,} rows accepted, {receipt.rejected:,} rejected")
-    if receipt.rejected and not receipt.accepted:
+    if pulled.gaps or (receipt.rejected and not receipt.accepted):
         raise typer.Exit(2)
+
+
+def _relay(url: str, settings: "Settings", span: "Span") -> "Pulled":
+    """Prometheus' answers are sent on as they are, like files."""
+    from tailwatch.client import Client
+    from tailwatch.ingest.batching import Receipt
+    from tailwatch.transports.prometheus.history import pull_into
+    from tailwatch_pipelines.formats.counters.prometheus_api import PROMETHEUS_API
+
+    with Client(url, "INGEST") as client:
+
+        async def send(answers: bytes, address: str) -> Receipt:
+            params = {"name": address, "format": PROMETHEUS_API.name}
+            response = await asyncio.to_thread(client.request, "POST", "/api/v1/ingest", params, content=answers)
+            return Receipt.model_validate(client.json_of(response))
+
+        return pull_into(send, settings, span)
 
 
 def _send(

@@ -19,6 +19,7 @@ def serve(
     config: flags.Config = None,
     kafka: flags.Kafka = None,
     topic: flags.Topics = None,
+    prometheus: flags.Prometheus = None,
     archive: flags.Archive = None,
     take_over: Annotated[
         bool, typer.Option("--take-over", help="Become the archive's owner, in place of a store that is gone.")
@@ -27,12 +28,18 @@ def serve(
 ) -> None:
     """Run the service.
 
+    With `--prometheus` it reads that server's last hours, and then follows it.
+
     Example: `tailwatch serve --data /var/lib/tailwatch --kafka broker:9092 --topic telemetry nccl`
     """
     from tailwatch import server
 
     topics = flags.topic_names(topic, context.args)
-    sections = {"kafka": {"servers": kafka, "topics": topics}, "archive": {"url": archive}}
+    sections = {
+        "kafka": {"servers": kafka, "topics": topics},
+        "archive": {"url": archive},
+        "prometheus": {"url": prometheus},
+    }
     settings = flags.settings(config, data=data, host=host, port=port, executor=executor, **sections)
     if topics and not settings.kafka.servers:
         raise typer.BadParameter("--topic needs --kafka SERVERS")

@@ -58,11 +58,12 @@ DEVICE_LABELS = ("device", "kubernetes_node", *_DEVICE, *_GUIDS, *_DESCRIPTIONS)
 _PORT = (
     "interface_name", "interface_interface_id", "port_port_id", "port", "local_port", "port_num", "port_number",
     "interface", "interface_id", "ifname", "if_name", "intfname", "port_name", "physif_list_id", "component_name",
-    "name",
+    "ifdescr", "name",
 )  # fmt: skip
 _QUEUE = (
     "queue", "queue_name", "queue_number", "queue_queue_number", "queue_id", "priority", "switch_priority_priority",
     "switch_priority", "sp", "tc", "traffic_class", "trafficclass", "pg", "prio", "cmapname",
+    "cpfcifpriorityvalue", "aristapfcpriorityindex",
 )  # fmt: skip
 _LANE = ("lane", "lane_number", "lane_lane_number", "channel_index", "unit")
 JOB_LABELS = ("hpc_job", "slurm_job_id", "slurmjobid", "job_id", "jobid")

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self, TypeVar
@@ -63,7 +64,7 @@ class Api:
         tenant = dict.fromkeys(("X-Scope-OrgID", "THANOS-TENANT"), options.tenant) if options.tenant else {}
         self._http = httpx.AsyncClient(
             headers={"User-Agent": "tailwatch", **tenant},
-            verify=client_context("prometheus", options.tls_ca, options.tls_cert, options.tls_key),
+            verify=tls_context(options),
             timeout=httpx.Timeout(options.timeout_seconds, connect=min(10, options.timeout_seconds)),
         )
 
@@ -146,6 +147,10 @@ class Api:
         if status == 413 or (status != 429 and _TOO_LARGE.search(reason)):
             return TooLargeError(message)
         return _PassingError(message) if status in _PASSING else RefusedError(message)
+
+
+def tls_context(options: PrometheusOptions) -> ssl.SSLContext:
+    return client_context("prometheus", options.tls_ca, options.tls_cert, options.tls_key)
 
 
 def _secret(value: SecretStr | None, file: Path | None) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TypeVar
 
-from pydantic import BaseModel
 from rich.console import Console
 from rich.progress import Progress
 
@@ -17,10 +16,11 @@ from tailwatch.ingest.batching import Receipt
 from tailwatch.options import MIB
 from tailwatch.service import Service
 from tailwatch.transports.prometheus.api import Api, RefusedError, TooLargeError, UnavailableError
+from tailwatch.transports.prometheus.gaps import Gap, merged
 from tailwatch.transports.prometheus.selectors import discover
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.counters.prometheus_api import INCOMPLETE, decode_answers
-from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
+from tailwatch_pipelines.history import EARLIEST, Span
 
 # A slice's length follows the size of the last. The shortest still holds a sample of each replica.
 SLICE_BYTES = 32 * MIB
@@ -33,21 +33,6 @@ PROGRESS_SECONDS = 10
 T = TypeVar("T")
 # Stores a slice's answers, given with the server's address.
 Sink = Callable[[bytes, str], Awaitable[Receipt]]
-
-
-class Gap(BaseModel):
-    """A stretch that was not read, or not whole."""
-
-    start: datetime
-    end: datetime
-    # Empty where any metric may be missing.
-    metrics: list[str] = []
-    reason: str
-
-    def __str__(self) -> str:
-        more = f" and {len(self.metrics) - 3} more" if len(self.metrics) > 3 else ""
-        what = ", ".join(self.metrics[:3]) + more or "samples"
-        return f"{what} may be missing from {self.start:%F %T} to {self.end:%F %T} UTC: {self.reason}"
 
 
 class Pulled(Receipt):
@@ -87,10 +72,7 @@ def pull_into(
 async def _pull(sink: Sink, settings: Settings, span: Span, devices: Collection[str] | None, job: str | None) -> Pulled:
     total, reached = Receipt(), span.start
     async with Api(settings.prometheus, settings.limits.body_mb * MIB) as api:
-        selectors, lack = await discover(api, settings, span, devices, job)
-        gaps = (
-            [Gap(start=span.start, end=span.end, reason=f"the list of metrics is incomplete: {lack}")] if lack else []
-        )
+        selectors, gaps = await discover(api, settings, span, devices, job)
         with _Progress(api.address, span) as progress:
             try:
                 async for piece in Reader(api).slices(selectors, span):
@@ -105,19 +87,6 @@ async def _pull(sink: Sink, settings: Settings, span: Span, devices: Collection[
     # The decoder's word on an incomplete answer would repeat a gap.
     total.warnings = [warning for warning in total.warnings if INCOMPLETE not in warning]
     return Pulled(**dict(total), gaps=gaps)
-
-
-def merged(gaps: Iterable[Gap]) -> list[Gap]:
-    """One gap for each reason and unbroken stretch."""
-    by_reason: dict[str, list[Gap]] = {}
-    for gap in gaps:
-        by_reason.setdefault(gap.reason, []).append(gap)
-    joined = []
-    for reason, alike in by_reason.items():
-        for span in merge_spans(Span(gap.start, gap.end) for gap in alike):
-            metrics = {name for gap in alike if span.overlaps(Span(gap.start, gap.end)) for name in gap.metrics}
-            joined.append(Gap(start=span.start, end=span.end, metrics=sorted(metrics), reason=reason))
-    return sorted(joined, key=lambda gap: gap.start)
 
 
 class Reader:

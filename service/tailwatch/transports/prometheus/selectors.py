@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from tailwatch.config import Settings
 from tailwatch.transports.prometheus.api import Api
+from tailwatch.transports.prometheus.gaps import Gap
 from tailwatch_pipelines.formats.counters.names import Names, normalised
 from tailwatch_pipelines.formats.counters.places import DEVICE_LABELS, JOB_LABELS
 from tailwatch_pipelines.history import Span
@@ -15,18 +16,20 @@ _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 async def discover(
     api: Api, settings: Settings, span: Span, devices: Collection[str] | None = None, job: str | None = None
-) -> tuple[list[str], str]:
-    """Selectors that share no series, and why the server's lists are incomplete, if they are.
+) -> tuple[list[str], list[Gap]]:
+    """Selectors that share no series, and a gap if the server's lists are incomplete.
 
     Each names one metric, which keeps a query under the limits on series, and is all that some services allow.
     """
-    counters, lacks = settings.counters, []
+    counters = settings.counters
+    gaps: list[Gap] = []
     catalog = Names(counters, together=False)
 
     async def listed(path: str, match: str | None = None) -> list[str]:
         times = {"start": f"{span.start.timestamp():.3f}", "end": f"{span.end.timestamp():.3f}"}
         answer = await api.names(path, times | ({"match[]": match} if match else {}))
-        lacks.append(answer.lack)
+        if answer.lack and not gaps:
+            gaps.append(Gap(start=span.start, end=span.end, reason=f"the list of metrics is incomplete: {answer.lack}"))
         return answer.data or []
 
     async def metrics(match: str | None = None) -> list[str]:
@@ -44,7 +47,7 @@ async def discover(
         aliases = [alias for alias, name in settings.identity.devices.items() if name in devices]
         wanted, pattern = (*counters.device_labels, *DEVICE_LABELS), _any_spelling([*devices, *aliases])
     else:
-        return [_selector(name, []) for name in await metrics()], max(lacks)
+        return [_selector(name, []) for name in await metrics()], gaps
     # A range selector has no `or`, so each label gets its own, without what the earlier ones match.
     selectors: list[str] = []
     earlier: dict[str, list[str]] = {}
@@ -53,7 +56,7 @@ async def discover(
             for name in await metrics(f'{{{label}!=""}}'):
                 selectors.append(_selector(name, [f"{label}=~{json.dumps(pattern)}", *earlier.setdefault(name, [])]))
                 earlier[name].append(f"{label}!~{json.dumps(pattern)}")
-    return selectors, max(lacks)
+    return selectors, gaps
 
 
 def _selector(name: str, matchers: list[str]) -> str:
