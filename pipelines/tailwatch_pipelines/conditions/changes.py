@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from tailwatch_pipelines.conditions.surroundings import Condition, Surroundings
+from tailwatch_pipelines.conditions.telemetry import Job
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.wording import duration_text, listed, moment
 
@@ -29,7 +30,7 @@ class Change(NamedTuple):
 def find(around: Surroundings) -> Iterator[Condition]:
     """It may take effect a while after it is recorded, so it is tried from each onset soon after it as well."""
     lead = around.telemetry.change_lead_seconds
-    changes = _changes(around, around.job.span.widened(timedelta(seconds=lead)))
+    changes = changes_for(around.job, around.job.span.widened(timedelta(seconds=lead)))
     onsets = around.start[1:][around.healthy[:-1] & ~around.healthy[1:]]
     recovery = around.end[~around.healthy][-1] if around.healthy[-2:].all() else np.inf
     for change in changes:
@@ -53,9 +54,9 @@ def _undoes(later: Change, change: Change) -> bool:
     return later.kind == change.kind and later.new is not None and later.new == change.old
 
 
-def _changes(around: Surroundings, span: Span) -> list[Change]:
+def changes_for(job: Job, span: Span) -> list[Change]:
     """Those that reach the job, its hosts or its switches, in order. Where it runs may be unknown, and then all do."""
-    history, job = around.telemetry.history, around.job
+    history = job.telemetry.history
     near = [job.name, *job.near]
 
     def reaches(scope: list[str]) -> bool:

@@ -9,6 +9,7 @@ import typer
 
 from tailwatch.cli.analyze import analyze
 from tailwatch.cli.files import ingest, inspect, ship
+from tailwatch.cli.job import job
 from tailwatch.cli.reports import accept, audit, bottleneck, doctor, inventory
 from tailwatch.cli.service import demo, provision, serve, worker
 from tailwatch.cli.store import archive, backup, export, rejects, sql
@@ -20,7 +21,7 @@ BAD_INPUT = 2
 
 # The commands under their headings in `--help`. Each imports polars and the like only when it runs.
 SECTIONS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Start here": (demo, inspect, doctor),
+    "Start here": (job, demo, inspect, doctor),
     "Ask": (analyze, compare, gate, changepoints, audit, inventory, bottleneck, accept),
     "Run and feed the service": (serve, ingest, ship, change, provision, worker),
     "Look after the store": (sql, export, backup, rejects, archive),

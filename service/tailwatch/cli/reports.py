@@ -53,23 +53,27 @@ class Source:
         self, model: type[Report], of_files: Callable[["Service"], Report], route: str, **params: object
     ) -> Report:
         """With neither files nor a URL, the service is the one that other commands ask by default."""
-        from pydantic import ValidationError
-
-        from tailwatch.client import Client
         from tailwatch.offline import loaded
 
         if self.paths and self.url:
             raise InputError("give either files to read or --url of a running service, not both")
         if not self.paths:
-            try:
-                return model.model_validate(Client(flags.service_url(self.url)).get(route, **params))
-            except ValidationError:
-                raise InputError(f"the answer to {route} is not a Tailwatch report; check --url") from None
+            return self.served(model, route, **params)
         with (
             loaded(self.paths, flags.settings(self.config), job=self.job, device=self.device) as service,
             console(stderr=True).status("Analysing"),
         ):
             return of_files(service)
+
+    def served(self, model: type[Report], route: str, **params: object) -> Report:
+        from pydantic import ValidationError
+
+        from tailwatch.client import Client
+
+        try:
+            return model.model_validate(Client(flags.service_url(self.url)).get(route, **params))
+        except ValidationError:
+            raise InputError(f"the answer to {route} is not a Tailwatch report; check --url") from None
 
 
 def doctor(

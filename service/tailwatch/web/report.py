@@ -20,6 +20,7 @@ from tailwatch_pipelines.history import FrameHistory
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS, Runbook
 from tailwatch_pipelines.regressions.results import Verdict
+from tailwatch_pipelines.reports.job.results import JobReport
 
 VERSION_KEYS = "firmware|driver|nccl|cuda|image|version|kernel"
 _IMPORT = re.compile(r'^import [^;]+ from "\./([\w.]+)";\n', re.MULTILINE)
@@ -59,6 +60,7 @@ class _Report(BaseModel):
     regressions: list[SerializeAsAny[Verdict]]
     events: list[Event]
     versions: list[_Version]
+    job: JobReport | None
 
 
 def write_report(
@@ -67,6 +69,7 @@ def write_report(
     regressions: Sequence[Verdict] = (),
     events: Sequence[Event] = (),
     history: JoinedHistory | None = None,
+    job: JobReport | None = None,
 ) -> None:
     """`history` adds the fabric, each incident's tail and slowed hosts, and the versions that the devices reported."""
     history = history or JoinedHistory(FrameHistory({}), IdentityOptions())
@@ -79,6 +82,7 @@ def write_report(
         regressions=list(regressions),
         events=list(events),
         versions=_versions(history.read("settings")),
+        job=job and job.model_copy(update={"incidents": []}),
     )
     try:
         Path(path).write_text(_page(report), encoding="utf-8", newline="\n")

@@ -1,6 +1,6 @@
 // The self-contained report: every view on one page, so that it can be searched and printed whole.
 
-import { address, card, emptyState, fill, h, heading, table } from "./dom.js";
+import { address, card, emptyState, fill, h, heading, listCard, table, ticked } from "./dom.js";
 import { counted, gpuTime, listed, moment, words } from "./format.js";
 import { eventTable, incidentTitle, incidentView } from "./incident.js";
 import { verdictTitle, verdictView } from "./verdict.js";
@@ -74,6 +74,24 @@ function versionsCard() {
   );
 }
 
+function jobCards(job) {
+  const fixes = job.not_seen.map((gap) => [`${gap.message}. `, ticked(gap.fix)]);
+  return [
+    heading(`Job ${job.job}`, h("p.muted", [job.description, written].join(" · "))),
+    h("section.card", h("p", h("strong", job.summary))),
+    card(
+      "What happened, in order",
+      table(
+        job.timeline,
+        ["Time (UTC)", (one) => moment(one.time), "tight"],
+        ["What", (one) => one.summary, "wide"],
+      ),
+    ),
+    listCard("Ruled out", job.ruled_out),
+    listCard("Could not be seen", fixes),
+  ];
+}
+
 const chapter = (href, view) => h("article.stack", { id: href.slice(1) }, view);
 
 const counts = { incident: report.incidents.length, verdict: report.regressions.length, event: report.events.length };
@@ -81,13 +99,16 @@ const totals = Object.keys(counts)
   .filter((noun) => counts[noun])
   .map((noun) => counted(counts[noun], noun));
 const written = `written ${moment(report.written)} UTC by Tailwatch ${report.tailwatch}`;
-fill(
-  document.getElementById("view"),
+const overviewCards = [
   heading("Tailwatch report", h("p.muted", [...totals, written].join(" · "))),
   !report.incidents.length &&
     !report.regressions.length &&
     h("section.card", emptyState("No incident and no change was found in this data")),
   happeningsCard(),
+];
+fill(
+  document.getElementById("view"),
+  report.job ? jobCards(report.job) : overviewCards,
   versionsCard(),
   report.incidents.map((incident) =>
     chapter(

@@ -1,0 +1,1 @@
+"""One job: whether it was slow, whether the network was why, and what could not be seen."""

@@ -1,0 +1,61 @@
+"""A job's report, as the command and the API give it."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tailwatch_pipelines.history import LATEST, Span
+from tailwatch_pipelines.incidents.results import Culprit, Incident
+from tailwatch_pipelines.reports.results import Gap
+
+State = Literal["healthy", "slow", "hung", "failed", "unknown"]
+Answer = Literal["yes", "no", "unknown"]
+
+
+class Attempt(BaseModel):
+    """One unbroken run under a job's id. A requeue, or a later job with the same id, is another."""
+
+    job: str
+    # From 1, in order of time.
+    attempt: int
+    start: datetime
+    # Null while the scheduler has given no end. With no placement, it is the job's last sign of life.
+    end: datetime | None
+    # Whether it has step times or collectives.
+    timed: bool
+
+    @property
+    def span(self) -> Span:
+        return Span(self.start, self.end or LATEST)
+
+
+class Entry(BaseModel):
+    """One line of the timeline."""
+
+    time: datetime
+    kind: Literal["job", "incident", "event", "change"]
+    device: str | None = None
+    summary: str
+
+
+class JobReport(Attempt):
+    summary: str
+    # Where and when it ran, in a line.
+    description: str
+    state: State
+    # Whether the fabric cost it time.
+    network: Answer
+    hosts: list[str]
+    gpus: int | None
+    # Null where the state is unknown. Where `gpus` is null, it is in seconds of the whole job.
+    lost_gpu_seconds: float | None
+    # The origin of the costliest incident that names one.
+    culprit: Culprit | None
+    # The costliest for this job first. Their own figures are for all the jobs that they slowed.
+    incidents: list[Incident]
+    timeline: list[Entry]
+    ruled_out: list[str]
+    not_seen: list[Gap]
+    # Every run under this id, this one too.
+    attempts: list[Attempt]

@@ -1,0 +1,102 @@
+"""The jobs in a service's store, and one job's report. Routes and commands both come through here."""
+
+import re
+from datetime import timedelta
+
+import polars as pl
+
+from tailwatch.monitor.events import EVENTS
+from tailwatch.monitor.incidents import DIAGNOSES, INCIDENTS, SUMMARIES
+from tailwatch.monitor.rollups import PORT_ROLLUPS
+from tailwatch.service import Service
+from tailwatch_pipelines.conditions.telemetry import Telemetry
+from tailwatch_pipelines.errors import InputError
+from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, Span, floor_to, hull
+from tailwatch_pipelines.incidents.results import Diagnosis, Event, Incident
+from tailwatch_pipelines.records import REAL, SAMPLE_RECORDS, TEXT
+from tailwatch_pipelines.reports.job.attempts import PROGRESS_SCHEMA, attempts_of
+from tailwatch_pipelines.reports.job.report import Findings, job_report
+from tailwatch_pipelines.reports.job.results import Attempt, JobReport
+from tailwatch_pipelines.reports.job.visibility import LINK_SIGNALS
+from tailwatch_pipelines.signals.jobs import ACTIVITY_SCHEMA
+from tailwatch_pipelines.signals.pace import RESTART_SECONDS, by_job
+from tailwatch_pipelines.wording import closest, listed
+
+MOST_NAMED = 8
+
+
+class NoSuchJobError(InputError):
+    pass
+
+
+def attempts(service: Service, name: str | None = None) -> list[Attempt]:
+    """Of one job or of all, oldest first."""
+    stays = service.history().tenancies()
+    sql = """SELECT job, min(first_entered) AS start, max(last_finished) AS "end" FROM {summary}
+        WHERE job = coalesce(?, job) GROUP BY job, epoch_us(time) // 60000000"""
+    found = (service.store.summaries.query(summary.name, sql, [name]) for summary in SUMMARIES)
+    progress = [pl.DataFrame(schema=PROGRESS_SCHEMA), *(rows for rows in found if rows is not None)]
+    return attempts_of(stays if name is None else stays.filter(job=name), pl.concat(progress, how="vertical_relaxed"))
+
+
+def chosen(own: list[Attempt], number: int | None) -> Attempt:
+    """Unless a number is given, the latest whose steps are known: a log that was given is the one asked about."""
+    if number is None:
+        return max(own, key=lambda one: (one.timed, one.attempt))
+    if not 1 <= number <= len(own):
+        raise NoSuchJobError(f"job {own[0].job} has no attempt {number}; its last is {len(own)}")
+    return own[number - 1]
+
+
+def report_of(service: Service, name: str, number: int | None = None, source: str = "the service's store") -> JobReport:
+    """`source` says where the store's rows came from, for the message about a job that is not there."""
+    if not (own := attempts(service, name)):
+        raise NoSuchJobError(_not_found(service, name, source))
+    attempt, store, limits = chosen(own, number), service.store, service.settings.incidents
+    watermark = store.watermark() or attempt.start
+    span = Span(attempt.start, max(attempt.end or watermark, attempt.start + INSTANT))
+    # A job may be older than the telemetry. A log alone that begins late may merely be cut short.
+    collected = hull(map(store.extent, SAMPLE_RECORDS)) if store.extent("ports") or store.extent("gpus") else None
+    if collected and span.start + timedelta(seconds=RESTART_SECONDS) < collected.start < span.end:
+        span = Span(collected.start, span.end)
+    # A step that began before its allocation, by the log's clock, still belongs to it.
+    rows = [store.summaries.read(one.name, ACTIVITY_SCHEMA, span.widened(MINUTE), {"job": [name]}) for one in SUMMARIES]
+    activity = pl.concat(rows).filter(pl.col("last_finished") > span.start)
+    found = Findings(
+        incidents=store.results.overlapping(INCIDENTS, Incident, span),
+        diagnoses=store.results.overlapping(DIAGNOSES, Diagnosis, span),
+        events=store.results.overlapping(EVENTS, Event, span),
+        activity=by_job(activity, limits.pause_names)[name] if activity.height else None,
+        observed=_observed(service, span),
+    )
+    telemetry = Telemetry(
+        service.history(), watermark, limits.events, limits.xmit_wait_tick_seconds, limits.change_lead_seconds
+    )
+    return job_report(attempt, own, span, found, telemetry, limits)
+
+
+def _observed(service: Service, span: Span) -> pl.DataFrame:
+    """For each port, the seconds in which it reported each of LINK_SIGNALS. Old rollups are by the hour."""
+    seen = ", ".join(
+        f'max(coalesce(seconds, 60 * minutes)) FILTER (coalesce({", ".join(metrics)}) IS NOT NULL) AS "{signal}"'
+        for signal, metrics in LINK_SIGNALS.items()
+    )
+    sums = ", ".join(f'sum("{signal}") AS "{signal}"' for signal in LINK_SIGNALS)
+    sql = f"""SELECT device, port, {sums} FROM (SELECT device, port, {seen} FROM {{summary}}
+        WHERE time >= ? AND time < ? AND (minutes = 60 OR time >= ?) GROUP BY device, port, time) GROUP BY ALL"""
+    times = [floor_to(span.start, HOUR), span.end, floor_to(span.start, MINUTE)]
+    if (rows := service.store.summaries.query(PORT_ROLLUPS, sql, times)) is None:
+        return pl.DataFrame(schema={"device": TEXT, "port": TEXT, **dict.fromkeys(LINK_SIGNALS, REAL)})
+    return service.history().renamed(rows)
+
+
+def _not_found(service: Service, name: str, source: str) -> str:
+    known = list(dict.fromkeys(one.job for one in reversed(attempts(service))))
+    if parts := [one for one in known if re.fullmatch(rf"{re.escape(name)}[_+]\d+", one)]:
+        return f"job {name} has parts, each with a report of its own: ask for one of {listed(parts, MOST_NAMED)}"
+    others = f"The jobs there are {listed(known, MOST_NAMED, ranked=True)}" if known else "No job is named there"
+    return (
+        f"job {name} was not found among the placements, GPU labels, step times and collectives of {source}. "
+        f"{others}{closest(name, known) or '.'} Its log, or `sacct -P -D -o JobID,Start,End,NodeList,AllocTRES` "
+        "for it, says when and where it ran."
+    )
