@@ -1,6 +1,7 @@
 """The jobs in a service's store, and one job's report. Routes and commands both come through here."""
 
 import re
+from collections.abc import Sequence
 from datetime import timedelta
 
 import polars as pl
@@ -9,15 +10,16 @@ from tailwatch.monitor.events import EVENTS
 from tailwatch.monitor.incidents import DIAGNOSES, INCIDENTS, SUMMARIES
 from tailwatch.monitor.rollups import PORT_ROLLUPS
 from tailwatch.service import Service
-from tailwatch_pipelines.conditions.telemetry import Telemetry
+from tailwatch_pipelines.conditions.telemetry import Job, Telemetry
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, Span, floor_to, hull
 from tailwatch_pipelines.incidents.results import Diagnosis, Event, Incident
 from tailwatch_pipelines.records import REAL, SAMPLE_RECORDS, TEXT
 from tailwatch_pipelines.reports.job.attempts import PROGRESS_SCHEMA, attempts_of
-from tailwatch_pipelines.reports.job.report import Findings, job_report
+from tailwatch_pipelines.reports.job.report import GLIMPSE, Findings, job_report
 from tailwatch_pipelines.reports.job.results import Attempt, JobReport
 from tailwatch_pipelines.reports.job.visibility import LINK_SIGNALS
+from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.signals.jobs import ACTIVITY_SCHEMA
 from tailwatch_pipelines.signals.pace import RESTART_SECONDS, by_job
 from tailwatch_pipelines.wording import closest, listed
@@ -48,13 +50,26 @@ def chosen(own: list[Attempt], number: int | None) -> Attempt:
     return own[number - 1]
 
 
-def report_of(service: Service, name: str, number: int | None = None, source: str = "the service's store") -> JobReport:
+def devices_of(service: Service, attempt: Attempt) -> set[str] | None:
+    """Its hosts, and the switches that its traffic may cross. None where any device may concern it."""
+    job = Job(_telemetry(service, attempt), attempt.job, Span(attempt.start, attempt.start + GLIMPSE), attempt.span)
+    is_alone = len(job.hosts) == 1 and job.stays.height
+    return job.near if is_alone or (len(job.hosts) > 1 and job.hosts <= job.fabric.hosts) else None
+
+
+def report_of(
+    service: Service,
+    name: str,
+    number: int | None = None,
+    source: str = "the service's store",
+    unread: Sequence[Gap] = (),
+) -> JobReport:
     """`source` says where the store's rows came from, for the message about a job that is not there."""
     if not (own := attempts(service, name)):
         raise NoSuchJobError(_not_found(service, name, source))
     attempt, store, limits = chosen(own, number), service.store, service.settings.incidents
-    watermark = store.watermark() or attempt.start
-    span = Span(attempt.start, max(attempt.end or watermark, attempt.start + INSTANT))
+    telemetry = _telemetry(service, attempt)
+    span = Span(attempt.start, max(attempt.end or telemetry.watermark, attempt.start + INSTANT))
     # A job may be older than the telemetry. A log alone that begins late may merely be cut short.
     collected = hull(map(store.extent, SAMPLE_RECORDS)) if store.extent("ports") or store.extent("gpus") else None
     if collected and span.start + timedelta(seconds=RESTART_SECONDS) < collected.start < span.end:
@@ -68,11 +83,16 @@ def report_of(service: Service, name: str, number: int | None = None, source: st
         events=store.results.overlapping(EVENTS, Event, span),
         activity=by_job(activity, limits.pause_names)[name] if activity.height else None,
         observed=_observed(service, span),
-    )
-    telemetry = Telemetry(
-        service.history(), watermark, limits.events, limits.xmit_wait_tick_seconds, limits.change_lead_seconds
+        unread=unread,
     )
     return job_report(attempt, own, span, found, telemetry, limits)
+
+
+def _telemetry(service: Service, attempt: Attempt) -> Telemetry:
+    limits, watermark = service.settings.incidents, service.store.watermark() or attempt.start
+    return Telemetry(
+        service.history(), watermark, limits.events, limits.xmit_wait_tick_seconds, limits.change_lead_seconds
+    )
 
 
 def _observed(service: Service, span: Span) -> pl.DataFrame:

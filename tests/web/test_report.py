@@ -1,5 +1,6 @@
 import pytest
 
+from tailwatch.jobs import report_of
 from tailwatch.web.report import write_report
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.incidents.results import Event, Incident
@@ -42,3 +43,11 @@ def test_a_verdict_on_two_benchmark_runs_has_no_change_and_no_tail(page, tmp_pat
 def test_a_folder_that_does_not_exist_is_a_clear_error(tmp_path):
     with pytest.raises(InputError, match=r"report\.html: No such file"):
         write_report(tmp_path / "missing" / "report.html")
+
+
+def test_a_jobs_report_opens_with_its_sentence(page, cluster, tmp_path):
+    report = report_of(cluster, cluster.store.results.overlapping("incidents", Incident)[0].jobs[0])
+    write_report(tmp_path / "job.html", report.incidents, history=cluster.history(), job=report)
+    text = visit(page, (tmp_path / "job.html").as_uri())
+    assert text.index(report.summary) < text.index(report.timeline[0].summary) < text.index("Ruled out")
+    assert page.locator(".js-plotly-plot").count() == len(report.incidents) > 0

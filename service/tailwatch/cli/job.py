@@ -1,19 +1,17 @@
 """`tailwatch job`: why one job was slow."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote
 
 import typer
 
 from tailwatch.cli import flags
-from tailwatch.cli.output import console, say, show
+from tailwatch.cli.output import say, show
 from tailwatch.cli.reports import Source
-from tailwatch_pipelines.wording import listed, moment
+from tailwatch_pipelines.wording import moment
 
 if TYPE_CHECKING:
-    from tailwatch.service import Service
     from tailwatch_pipelines.reports.job.results import JobReport
 
 STYLES = {"healthy": "bold green", "unknown": "bold yellow"}
@@ -22,64 +20,45 @@ STYLES = {"healthy": "bold green", "unknown": "bold yellow"}
 def job(
     id: Annotated[str, typer.Argument(metavar="ID", help="The job's id or name; of an array, one task: 8812_3.")],
     paths: flags.OptionalPaths = None,
+    prometheus: flags.Prometheus = None,
     url: flags.OptionalUrl = None,
     attempt: Annotated[
         int | None,
         typer.Option(min=1, help="Which run of a requeued job.", show_default="the latest whose steps are known"),
     ] = None,
+    start: flags.From = None,
+    end: flags.To = None,
     html: flags.Html = None,
     config: flags.Config = None,
     as_json: flags.Json = False,
 ) -> None:
     """Say whether a job was slow, whether it was the network, which part, and what it cost.
 
-    Example: `tailwatch job 8812 slurm-8812.out sacct.txt counters/ links.csv`
+    With `--prometheus` it reads the counters of the job's own hosts, switches and time, within `--from` and `--to` if
+    they are given. With neither files nor that, it asks a running service.
+
+    Example: `tailwatch job 8812 slurm-8812.out sacct.txt --prometheus http://prometheus:9090`
     """
-    from tailwatch.jobs import report_of
+    if url and (paths or prometheus):
+        raise typer.BadParameter("give either --url of a running service, or PATH... and --prometheus URL to read")
+    if (start or end) and not prometheus:
+        raise typer.BadParameter("--from and --to need --prometheus URL")
+    from tailwatch.cli.job_sources import report_from
     from tailwatch.offline import scratch_service
     from tailwatch.web.report import write_report
     from tailwatch_pipelines.reports.job.results import JobReport
 
-    if url and paths:
-        raise typer.BadParameter("give either files to read or --url of a running service, not both")
-    if paths:
-        with scratch_service(flags.settings(config)) as service:
-            _load(service, id, paths)
-            with console(stderr=True).status("Analysing"):
-                service.monitor.catch_up(only=("derive", "incidents"))
-                report = report_of(service, id, attempt, listed(paths, ranked=True))
+    if paths or prometheus:
+        period = flags.span(start, end) if prometheus else None
+        with scratch_service(flags.settings(config, prometheus={"url": prometheus})) as service:
+            report = report_from(service, id, attempt, paths or [], period)
             if html:
                 write_report(html, report.incidents, history=service.history(), job=report)
     else:
-        route = f"/api/v1/jobs/{quote(id, safe='')}"
-        report = Source(None, url, config).served(JobReport, route, attempt=attempt)
+        report = Source(None, url, config).served(JobReport, f"/api/v1/jobs/{quote(id, safe='')}", attempt=attempt)
         if html:
             write_report(html, report.incidents, job=report)
     show(report, as_json, _print_report)
-
-
-def _load(service: "Service", name: str, paths: list[str]) -> None:
-    """One file of steps that names no job, given by itself and not in a folder, is this job's log."""
-    from tailwatch.ingest.files import find_files
-    from tailwatch.ingest.loading import load_files
-    from tailwatch.offline import warn_of
-
-    find_files(paths)
-    logs = [path for path in paths if Path(path).is_file() and _is_unnamed_log(service, path)]
-    own = logs if len(logs) == 1 else []
-    for files, job in ((own, name), ([path for path in paths if path not in own], None)):
-        if files:
-            warn_of(load_files(service.ingestor, files, job=job))
-
-
-def _is_unnamed_log(service: "Service", path: str) -> bool:
-    from tailwatch.ingest.files import decode_files
-
-    records = next(decode_files([path], service.ingestor.context(""))).records
-    return (
-        records.keys() & {"timings", "gpus"} == {"timings"}
-        and records["timings"]["job_guessed"].all(ignore_nulls=False) is True
-    )
 
 
 def _print_report(report: "JobReport") -> None:

@@ -5,7 +5,7 @@ from datetime import timedelta
 import polars as pl
 
 from tailwatch_pipelines.fabric.placement import HANDOVER, STAY
-from tailwatch_pipelines.history import LATEST, MINUTE
+from tailwatch_pipelines.history import INSTANT, LATEST, MINUTE
 from tailwatch_pipelines.records import TEXT, TIME
 from tailwatch_pipelines.reports.job.results import Attempt
 from tailwatch_pipelines.signals.pace import RESTART_SECONDS
@@ -21,7 +21,7 @@ def attempts_of(stays: pl.DataFrame, progress: pl.DataFrame) -> list[Attempt]:
     """Oldest first. `stays` are tenancies. Progress that none of them covers makes an attempt too."""
     following = _START.shift(-1).over(STAY)
     missed_scrape = pl.col("gpu").is_not_null() & (following - _END <= HANDOVER * 1.5)
-    stays = stays.sort("start").with_columns(end=pl.when(missed_scrape).then(following).otherwise(_END))
+    stays = stays.sort("start").with_columns(end=pl.when(missed_scrape).then(following + INSTANT).otherwise(_END))
     placed = _joined(stays.with_columns(reach=_END, timed=False))
 
     steps = progress.sort("end").join_asof(

@@ -42,6 +42,8 @@ class Findings:
     activity: Activity | None
     # As `visibility.network_gaps` takes it.
     observed: pl.DataFrame
+    # What a source of counters failed to give.
+    unread: Sequence[Gap] = ()
 
 
 def job_report(
@@ -77,11 +79,6 @@ class _Judge:
         self, attempt: Attempt, span: Span, found: Findings, telemetry: Telemetry, limits: IncidentThresholds
     ) -> None:
         self.attempt, self.name, self.span, self.found, self.limits = attempt, attempt.job, span, found, limits
-        self.steps = visibility.steps_seen(self.name, span, found.activity, limits)
-        first = (self.steps.seen or span).start
-        self.job = Job(telemetry, self.name, Span(first, first + GLIMPSE), span)
-        self.links = visibility.links_of(self.job)
-        self.network_gaps = list(visibility.network_gaps(self.job, self.links, found.observed, span))
         self.costs = {
             one.id: own[0].lost_gpu_seconds
             for one in found.incidents
@@ -90,6 +87,12 @@ class _Judge:
         own = [one for one in found.incidents if one.id in self.costs]
         self.incidents = sorted(own, key=lambda one: -self.costs[one.id])
         self.lost = round(sum(self.costs.values()), 1)
+        self.slow_times = [span for one in self.incidents for span in self._slow_times(one)]
+        self.steps = visibility.steps_seen(self.name, span, found.activity, self.slow_times, limits)
+        first = (self.steps.seen or span).start
+        self.job = Job(telemetry, self.name, Span(first, first + GLIMPSE), span)
+        self.links = visibility.links_of(self.job)
+        self.network_gaps = [*found.unread, *visibility.network_gaps(self.job, self.links, found.observed, span)]
         self.events = [event for event in found.events if event.harmful and self._meets(event)]
 
     def _meets(self, event: Event) -> bool:
@@ -107,8 +110,7 @@ class _Judge:
     @cached_property
     def unaccounted(self) -> list[Slowdown]:
         """Diagnosis lets these pass: they look like more work, or like a neighbour's share of a link."""
-        known = [span for one in self.incidents for span in self._slow_times(one)]
-        return [one for one in self.steps.slower if not span_of(one.start, one.end).overlaps(*known)]
+        return [one for one in self.steps.slower if not span_of(one.start, one.end).overlaps(*self.slow_times)]
 
     @cached_property
     def doubts(self) -> list[Gap]:

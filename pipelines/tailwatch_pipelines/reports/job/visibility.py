@@ -43,7 +43,10 @@ class Steps:
     slower: list[Slowdown] = field(default_factory=list)
 
 
-def steps_seen(name: str, span: Span, activity: Activity | None, limits: IncidentThresholds) -> Steps:
+def steps_seen(
+    name: str, span: Span, activity: Activity | None, diagnosed: Sequence[Span], limits: IncidentThresholds
+) -> Steps:
+    """A time without steps that is `diagnosed`, as a hang is, does not count as unseen."""
     if activity is None:
         return Steps([Gap(kind="no_steps", message="there are no step times or collectives for it", fix=STEP_TIMES)])
     paces = paces_of(activity, limits.tail_weight)
@@ -59,7 +62,7 @@ def steps_seen(name: str, span: Span, activity: Activity | None, limits: Inciden
     covered = merge_spans(
         (span for starts, ends in edges for span in map(span_of, starts, ends)), timedelta(seconds=2 * cell)
     )
-    holes = span.without(covered)
+    holes = span.without([*covered, *diagnosed])
     if holes and holes[0].start == span.start and holes[0].seconds < min(RESTART_SECONDS, span.seconds / 2):
         # Starting up takes minutes, and has no steps.
         del holes[0]
