@@ -49,7 +49,7 @@ def _root(
 ) -> None:
     """Find the port, rank or rollout that slows GPU training jobs, and what it costs.
 
-    Start with `tailwatch demo`, or with `tailwatch inspect` on your own files.
+    Start with `tailwatch job` on a slow job's log, or with `tailwatch demo`.
     """
 
 

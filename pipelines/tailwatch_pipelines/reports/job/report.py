@@ -80,9 +80,10 @@ class _Judge:
     ) -> None:
         self.attempt, self.name, self.span, self.found, self.limits = attempt, attempt.job, span, found, limits
         self.costs = {
-            one.id: own[0].lost_gpu_seconds
+            one.id: loss.lost_gpu_seconds
             for one in found.incidents
-            if (own := [loss for loss in losses([one], span, None) if loss.job == self.name])
+            for loss in losses([one], span, None)
+            if loss.job == self.name
         }
         own = [one for one in found.incidents if one.id in self.costs]
         self.incidents = sorted(own, key=lambda one: -self.costs[one.id])
