@@ -7,13 +7,18 @@ import pytest
 
 from tailwatch.demo.simulator import Fabric, Fault, Job, Rollout, Scenario, Simulator
 from tailwatch.jobs import attempts, report_of
+from tailwatch.spans import span_between
+from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.reports.job.results import JobReport
 from tailwatch_pipelines.reports.results import Gap
 from tests.reports.rows import T0, at, frame
 from tests.support.commands import tailwatch
 from tests.support.prometheus import exported, load, prometheus
 from tests.support.service import serving, store_records, wait_until_analysed
+from tests.support.shared import SHARED, needs_shared
 
 STORM = Fault("pfc_storm", start=400, end=600, host=0)
+SIMULATED = Span(T0, at(900))
 
 
 @cache
@@ -169,18 +174,25 @@ def test_holes_in_labels_and_sparse_logs_make_no_attempts(service, client):
     assert client.get("/api/v1/jobs/ns%2Foutage").json()["state"] == "healthy"
 
 
-def site_files(folder, records, log="slurm-8812.out"):
+def test_a_log_in_another_time_zone_is_pointed_out(service):
+    by_hand(service, placements=placed("7", "ab", 0, 900), timings=steps("7", 7200, 8100))
+    report = report_of(service, "7")
+    assert (report.network, report.hosts, report.not_seen[0].kind) == ("unknown", [], "no_overlap")
+    assert "2 h" in report.not_seen[0].message
+
+
+def site_files(folder, records, log="slurm-8812.out", job="8812", span=SIMULATED, gpus=8):
     """A Megatron log, sacct's output and the cabling."""
-    own = records["timings"].filter(job="8812", name="step").unique("seq", keep="first").sort("seq")
+    own = records["timings"].filter(job=job, name="step").unique("seq", keep="first").sort("seq")
     lines = [
         f" [{time + timedelta(microseconds=us):%Y-%m-%d %H:%M:%S.%f}] iteration {seq + 1:8}/  100000 | "
         f"elapsed time per iteration (ms): {us / 1000:.1f} | global batch size:   512 |"
         for time, seq, us in own.select("time", "seq", "duration_us").iter_rows()
     ]
-    hosts = ",".join(records["placements"].filter(job="8812")["host"].unique().sort())
+    hosts = ",".join(records["placements"].filter(job=job)["host"].unique().sort())
     (folder / log).write_text("\n".join(lines))
     (folder / "sacct.txt").write_text(
-        f"JobID|Start|End|NodeList|AllocTRES\n8812|{T0:%FT%T}|{at(900):%FT%T}|{hosts}|cpu=8,gres/gpu=8\n"
+        f"JobID|Start|End|NodeList|AllocTRES\n8812|{span.start:%FT%T}|{span.end:%FT%T}|{hosts}|cpu=8,gres/gpu={gpus}\n"
     )
     records["links"].write_parquet(folder / "links.parquet")
     return folder / log, folder / "sacct.txt", folder / "links.parquet"
@@ -222,17 +234,30 @@ def test_from_the_real_prometheus_only_what_concerns_the_job_is_read(tmp_path):
 
         by_sacct = asked(log, sacct, links)
         seen = queries.read_text()
-        by_labels, uncabled = asked(log, links), asked(log, sacct)
+        by_labels = asked(log, links)
         missing = tailwatch("job", 9999, "--prometheus", url, "--to", at(3600).isoformat(), status=2).stderr
 
-    for report in (by_sacct, by_labels, uncabled):
+    for report in (by_sacct, by_labels):
         assert (report["state"], report["network"], set(report["hosts"]), report["gpus"]) == ("slow", "yes", own, 8)
         first = report["incidents"][0]["culprits"][0]
         assert (first["device"], first["port"]) == tuple(culprits[0][:2])
-    assert "no_links" in {gap["kind"] for gap in uncabled["not_seen"]}
     assert all(host in seen for host in own)
     assert not any(host in seen for host in records["placements"].filter(job="8813")["host"])
     assert "Prometheus from 2026-02-14 01:00:00 to 2026-03-01 01:00:00 UTC" in missing
+
+
+@needs_shared
+def test_a_stock_shifts_port_is_named_from_prometheus_a_megatron_log_and_sacct(tmp_path):
+    shift, span = SHARED / "shifts/stock-03", span_between("2026-11-20T15:36:00Z", "2026-11-20T15:54:00Z")
+    fault = json.loads((shift / "truth.json").read_text())["faults"][0]
+    records = {path.stem: pl.read_parquet(path) for path in shift.glob("*.parquet")}
+    records |= {name: records[name].filter(span.holds()) for name in ("ports", "gpus", "timings")}
+    log, sacct, _ = site_files(tmp_path, records, job=next(iter(fault["jobs"])), span=span, gpus=128)
+    with prometheus(load(tmp_path / "prometheus", exported(records["ports"], records["gpus"]))) as url:
+        report = json.loads(tailwatch("job", 8812, log, sacct, "--prometheus", url, "--json").stdout)
+    assert (report["state"], report["network"], report["incidents"][0]["cause"]) == ("slow", "yes", fault["cause"])
+    assert {key: report["culprit"][key] for key in ("device", "port")} in fault["culprits"]
+    assert "no_links" in kinds(JobReport(**report))
 
 
 def test_what_a_source_failed_to_give_keeps_the_network_in_doubt(service):

@@ -69,7 +69,7 @@ def job_report(
         incidents=judge.incidents,
         timeline=sorted(judge.timeline(), key=lambda entry: entry.time),
         ruled_out=judge.ruled_out(),
-        not_seen=judge.not_seen(),
+        not_seen=[*judge.misdated(attempts), *judge.not_seen()],
         attempts=attempts,
     )
 
@@ -255,6 +255,14 @@ class _Judge:
         if self.state == "healthy":
             notes["pace"] = "a slowdown: its steps kept the pace that the job itself set"
         return list(notes.values())
+
+    def misdated(self, attempts: Sequence[Attempt]) -> Iterator[Gap]:
+        """Steps with no placement, beside a placement with no steps, are mostly one run by two clocks."""
+        for other in [one for one in attempts if not one.timed][-1:] if self.job.stays.is_empty() else ():
+            apart = duration_text(abs((other.start - self.attempt.start).total_seconds()))
+            message = f"its steps lie outside its allocation, which began {apart} from them"
+            fix = "If they are one run, set `read.timezone` to the log's zone, or give a log whose lines have dates."
+            yield Gap(kind="no_overlap", message=message, fix=fix)
 
     def not_seen(self) -> list[Gap]:
         gaps = [*self.doubts, *self.network_gaps, *visibility.gpu_gaps(self.job)]
