@@ -114,9 +114,9 @@ def _not_found(service: Service, name: str, source: str) -> str:
     known = list(dict.fromkeys(one.job for one in reversed(attempts(service))))
     if parts := [one for one in known if re.fullmatch(rf"{re.escape(name)}[_+]\d+", one)]:
         return f"job {name} has parts, each with a report of its own: ask for one of {listed(parts, MOST_NAMED)}"
-    others = f"The jobs there are {listed(known, MOST_NAMED, ranked=True)}" if known else "No job is named there"
+    others = f" Other jobs there: {listed(known, MOST_NAMED, ranked=True)}{closest(name, known) or '.'}"
     return (
-        f"job {name} was not found among the placements, GPU labels, step times and collectives of {source}. "
-        f"{others}{closest(name, known) or '.'} Its log, or `sacct -P -D -o JobID,Start,End,NodeList,AllocTRES` "
-        "for it, says when and where it ran."
+        f"job {name} was not found among the placements, GPU labels, step times and collectives of {source}."
+        f"{others if known else ''} Its log, or `sacct -P -D -o JobID,Start,End,NodeList,AllocTRES` for it, says when "
+        "and where it ran."
     )

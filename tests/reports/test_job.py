@@ -131,6 +131,7 @@ def test_requeues_reused_ids_and_array_tasks_stay_apart(service, client):
         placements=[
             *placed("7", "ab", 0, 900, gpus=8),
             *placed("7", "ab", 930, 1800, gpus=8),
+            *placed("7", "ab", 10, 1850, gpu=0),
             *placed("7", "c", 90000, None, gpus=4),
             *placed("9_1", "d", 0, 900),
             *placed("9_2", "e", 0, 900),

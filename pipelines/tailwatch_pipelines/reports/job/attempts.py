@@ -19,6 +19,7 @@ _START, _END = pl.col("start"), pl.col("end")
 
 def attempts_of(stays: pl.DataFrame, progress: pl.DataFrame) -> list[Attempt]:
     """Oldest first. `stays` are tenancies. Progress that none of them covers makes an attempt too."""
+    stays = _by_the_scheduler(stays)
     following = _START.shift(-1).over(STAY)
     missed_scrape = pl.col("gpu").is_not_null() & (following - _END <= HANDOVER * 1.5)
     stays = stays.sort("start").with_columns(end=pl.when(missed_scrape).then(following + INSTANT).otherwise(_END))
@@ -48,6 +49,17 @@ def attempts_of(stays: pl.DataFrame, progress: pl.DataFrame) -> list[Attempt]:
         attempt=_START.rank("ordinal").over("job"), end=pl.when(_END < LATEST).then(_END)
     )
     return [Attempt(**row) for row in numbered.sort("start", "job").iter_rows(named=True)]
+
+
+def _by_the_scheduler(stays: pl.DataFrame) -> pl.DataFrame:
+    """Without the GPUs' stays on a host that is placed whole. A label outlasts its job, and would hide a requeue."""
+    stays = stays.with_row_index("stay")
+    echoes = (
+        stays.drop_nulls("gpu")
+        .join(stays.filter(pl.col("gpu").is_null()), on=["job", "host"], suffix="_host")
+        .filter(pl.col("start_host") < _END, pl.col("end_host") > _START)
+    )
+    return stays.join(echoes, on="stay", how="anti")
 
 
 def _joined(spans: pl.DataFrame, begins: str = "start") -> pl.DataFrame:

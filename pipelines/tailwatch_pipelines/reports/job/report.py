@@ -231,7 +231,8 @@ class _Judge:
         times, origin = self._slow_times(incident), _origin(incident)
         device = origin.device if origin else None
         evidence = f": {incident.evidence[0].summary}" if incident.evidence else ""
-        summary = f"{_cause(incident)} began to cost it time (confidence {incident.confidence:.0%}){evidence}"
+        confidence = f" (confidence {incident.confidence:.0%})" if incident.cause != "unexplained" else ""
+        summary = f"{_cause(incident)} began to cost it time{confidence}{evidence}"
         yield Entry(time=times[0].start, kind="incident", device=device, summary=summary)
         if incident.end and times[-1].end < self.span.end - MINUTE:
             lasted = duration_text(sum(span.seconds for span in times))
@@ -284,4 +285,6 @@ def _origin(incident: Incident) -> Culprit | None:
 
 def _cause(incident: Incident) -> str:
     """Such as "a PFC storm from node07 mlx5_0"."""
+    if incident.cause == "unexplained":
+        return "an unexplained slowdown"
     return incident.summary.partition(" by ")[2] or RUNBOOKS[incident.cause].title.lower()
