@@ -1,6 +1,7 @@
 import json
 from datetime import timedelta
 from functools import cache
+from itertools import accumulate
 
 import polars as pl
 import pytest
@@ -180,6 +181,18 @@ def test_a_log_in_another_time_zone_is_pointed_out(service):
     report = report_of(service, "7")
     assert (report.network, report.hosts, report.not_seen[0].kind) == ("unknown", [], "no_overlap")
     assert "2 h" in report.not_seen[0].message
+
+
+def test_a_cause_that_comes_back_is_named_once(service):
+    lengths = ([5] * 200 + [10] * 20) * 2 + [5] * 100
+    starts = accumulate(lengths, initial=0)
+    rows = [
+        row | {"duration_us": n * 1e6} for t, n in zip(starts, lengths, strict=False) for row in steps("7", t, t + 1)
+    ]
+    by_hand(service, timings=[row | {"seq": seq} for seq, row in enumerate(rows)])
+    report = report_of(service, "7")
+    assert (len(report.incidents), report.gpus, report.network) == (2, None, "unknown")
+    assert report.summary.endswith(": an unexplained slowdown cost 3.33 min (6.9% of its time).")
 
 
 def site_files(folder, records, log="slurm-8812.out", job="8812", span=SIMULATED, gpus=8):

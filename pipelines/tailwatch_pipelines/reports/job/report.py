@@ -1,5 +1,6 @@
 """One attempt of a job, judged from the incidents that slowed it and from how much of it could be seen."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -178,8 +179,11 @@ class _Judge:
         in_network = [one for one in self.incidents if one.cause in NETWORK_CAUSES]
         if in_network and len(in_network) < len(self.incidents):
             blamed = "and it was partly the network"
-        causes = listed([f"{_cause(one)} cost {self._cost(self.costs[one.id])}" for one in self.incidents], ranked=True)
-        total = f", {self._cost(self.lost)} in all" if len(self.incidents) > 1 else ""
+        costs: defaultdict[str, float] = defaultdict(float)
+        for one in self.incidents:
+            costs[_cause(one)] += self.costs[one.id]
+        causes = listed([f"{cause} cost {self._cost(cost)}" for cause, cost in costs.items()], ranked=True)
+        total = f", {self._cost(self.lost)} in all" if len(costs) > 1 else ""
         share = self.lost / max(self.job.gpu_count, 1) / self.span.seconds
         what = "hung" if self.state == "hung" else "was slow"
         return f"{job} {what}, {blamed}: {causes}{total} ({figure(100 * share, 2)}% of its time)."
