@@ -15,8 +15,8 @@ from tailwatch_pipelines.wording import duration_text, listed, moment
 
 # Devices that take the same value within this time of one another are one rollout.
 ONE_ROLLOUT = timedelta(minutes=10)
-# The prior falls with the delay to the onset, and by this factor if the job recovers with the change still in force.
-PRIOR, UNRECORDED_ROLLBACK = 0.88, 0.65
+# At once after the change. It falls with the delay to the onset.
+PRIOR = 0.88
 
 
 class Change(NamedTuple):
@@ -32,7 +32,6 @@ def find(around: Surroundings) -> Iterator[Condition]:
     lead = around.telemetry.change_lead_seconds
     changes = changes_for(around.job, around.job.span.widened(timedelta(seconds=lead)))
     onsets = around.start[1:][around.healthy[:-1] & ~around.healthy[1:]]
-    recovery = around.end[~around.healthy][-1] if around.healthy[-2:].all() else np.inf
     for change in changes:
         undone = (one.time for one in changes if one.time > change.time and _undoes(one, change))
         time, until = change.time.timestamp(), next((one.timestamp() for one in undone), np.inf)
@@ -40,14 +39,13 @@ def find(around: Surroundings) -> Iterator[Condition]:
         summary = f"{change.kind} changed{values} on {listed(change.scope)} at {moment(change.time)}"
         key = f"change {change.kind} {change.time.isoformat()}"
         for start in [time, *onsets[(onsets > time) & (onsets <= time + lead)][:1]]:
-            prior = PRIOR * (1 - 0.4 * (start - time) / (lead or 1))
+            prior = PRIOR * (1 - 0.25 * (start - time) / (lead or 1))
             late = f", {duration_text(start - time)} before the onset" if start > time else ""
-            for end, factor in {min(until, recovery): UNRECORDED_ROLLBACK, until: 1}.items():
-                strength = (np.minimum(around.end, end) - np.maximum(around.start, start)).clip(0) / around.seconds
-                if strength.any():
-                    condition = Condition("change", key, strength, prior * factor, summary + late, change.kind)
-                    condition.slows_compute = condition.is_change = True
-                    yield condition
+            strength = (np.minimum(around.end, until) - np.maximum(around.start, start)).clip(0) / around.seconds
+            if strength.any():
+                condition = Condition("change", key, strength, prior, summary + late, change.kind)
+                condition.slows_compute = condition.is_change = True
+                yield condition
 
 
 def _undoes(later: Change, change: Change) -> bool:

@@ -42,9 +42,8 @@ def find(around: Surroundings) -> Iterator[Condition]:
     """Errors over the link's own chronic rate, as a share of the packets that it receives."""
     errors = around.port_values("errors")
     added = np.maximum(around.gain(errors), 0)
-    for row in around.strongest(
-        added, np.maximum(np.nan_to_num(around.usual(errors)), around.limits.errors_per_second)
-    ):
+    least = np.fmax(around.limits.over_past * around.usual(errors), around.limits.errors_per_second)
+    for row in around.strongest(errors, least):
         usual, now = around.contrast(errors[row], added[row])
         received = max(around.contrast(around.port_values("rx_bytes")[row], added[row]))
         share = (now - usual) / ((received or around.line_bytes[row, 0] / 2) / PACKET_BYTES)

@@ -29,7 +29,7 @@ def taken_from_siblings(around: Surroundings, row: int, gain: Reals) -> float:
     shows how much of their fall is only the jobs' slowdown."""
     fabric, port = around.fabric, around.ports[row]
     cabled = fabric.peer(port) is not None
-    if cabled and not fabric.is_uplink(port):
+    if not (fabric.is_uplink(port) if cabled else fabric.uplinks(port[0]) or port[0] not in fabric.ends):
         return 0
     group = [one for one in around.rows_on(port[0]) if one == row or fabric.is_uplink(around.ports[one])]
     group = group if len(group) > 1 or cabled else around.rows_on(port[0])
@@ -54,8 +54,11 @@ def hot_port(around: Surroundings, cause: Cause, row: int, gain: Reals, remark: 
     what += f"; its queue held {queue[1] / 1e3:,.0f} kB, against {queue[0] / 1e3:,.0f}" if queue[1] > queue[0] else ""
     feeders = [peer for one in around.rows_on(port[0]) if one != row and (peer := around.peer_row[one]) >= 0]
     held_back = np.diff(around.contrasts(around.paused[feeders], gain), axis=0).max(initial=0)
-    strained = marks[1] > 1.5 * marks[0] or queue[1] > 1.5 * queue[0] or held_back > 0.002 or load > FULL_LOAD
-    prior = (0.7 + 0.2 * min((load - usual) / (5 * LEAST_ADDED_LOAD), 1)) * (1 if strained else 0.6)
+    # Jobs move each other's load by a few percent, so a small gain counts only with a queue to show for it.
+    queues = marks[1] > around.limits.over_past * marks[0] or queue[1] > around.limits.over_past * queue[0]
+    strained = queues or marks[1] > 1.5 * marks[0] or held_back > 0.002 or load > FULL_LOAD
+    prior = np.interp(load - usual, [LEAST_ADDED_LOAD, 5 * LEAST_ADDED_LOAD], [0.7 if queues else 0.45, 0.92])
+    prior *= 1 if strained else 0.6
     condition = around.on_link(cause, row, gain, prior, what, "added load")
     # A flood takes its share of the link, and not many times that.
     condition.most_loss = 2.5

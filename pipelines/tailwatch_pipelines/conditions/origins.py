@@ -50,9 +50,11 @@ def _follows(around: Surroundings, condition: Condition, source: Condition) -> b
     # A dead link moves traffic to ports that no chain of busier ones need lead to.
     reached |= source.cause == "link_down" and len(switches) == len(source_ends)
     possible = same_link or (condition.may_be_echo and (reached or not around.fabric.ends))
-    # A trickle of the same flood is noisier than its seat.
-    least = ALIKE**2 if 0 < 3 * condition.heat < source.heat else ALIKE
-    return possible and bool(correlation(condition.strength, source.strength, around.seconds) > least)
+    # A trickle of the same flood is noisier than its seat, and may be sampled at other moments.
+    if possible and 0 < 2 * condition.heat < source.heat:
+        own, seat = (np.nan_to_num(one.strength) for one in (condition, source))
+        return bool(own[seat > seat.max() / 5].sum() > own.sum() / 2)
+    return possible and bool(correlation(condition.strength, source.strength, around.seconds) > ALIKE)
 
 
 def _by_device(around: Surroundings, conditions: list[Condition]) -> list[Condition]:

@@ -71,7 +71,9 @@ def find(around: Surroundings) -> Iterator[Condition]:
             paused[[other for other in around.rows_on(around.ports[row][0]) if other != row]][:, present]
         )
         if not (held_back > mean_of(added[row, present]) / 2).any():
-            condition = _storm(around, around.ports[row], pausing[row], added[row], 0.7)
+            # A busy switch holds back its neighbours a little at all times.
+            prior = 0.8 * min(float(mean_of(added[row, present])) / around.limits.storm_share, 1)
+            condition = _storm(around, around.ports[row], pausing[row], added[row], prior)
             condition.may_be_echo = True
             yield condition
 

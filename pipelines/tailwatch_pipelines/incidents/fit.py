@@ -60,12 +60,16 @@ class Fit:
         self.terms: list[Term] = []
         # Those that would have explained some of the loss, had they agreed with it.
         self.rejected: list[Term] = []
-        while True:
-            while len(self.terms) < MOST_TERMS and self._grow():
-                continue
-            self._add_background()
-            if not self._prune():
-                break
+        # A change or a faint sign fits almost any step. So plain faults are fitted first, and those never oust them.
+        offers, self._settled = self._offers, list[Term]()
+        self._offers = [
+            term for term in offers if term.prior >= METHOD.plain and not (term.condition and term.condition.is_change)
+        ]
+        self._settle(METHOD.plain)
+        self._offers, self._settled = offers, [term for term in self.terms if term.condition]
+        self.terms, self.rejected = [*self._settled], []
+        self._refit()
+        self._settle(METHOD.least_kept)
         for term in self.terms:
             self._weigh(term)
 
@@ -91,8 +95,18 @@ class Fit:
         )
         joined = (before <= at) & (at <= after) & (around.start[after] - around.end[before] < METHOD.recurring_seconds)
         bent = [shape, (2 * shape).clip(0, 1), (2 * shape - 1).clip(0), (8 * shape - 1).clip(0, 1), joined * 1.0]
+        # A few cells fit any shape.
+        bent = bent if (~around.healthy).sum() >= 8 or condition.ranks else bent[:2]
         earlier = np.append(shape[1:], shape[-1])
         return Term(condition, np.array([*bent, (shape + earlier) / 2]), joined, condition.prior, most)
+
+    def _settle(self, least: float) -> None:
+        while True:
+            while len(self.terms) < MOST_TERMS and self._grow():
+                continue
+            self._add_background()
+            if not self._prune(least):
+                break
 
     def _grow(self) -> bool:
         """Add the condition that explains most of what is left, for its prior."""
@@ -112,9 +126,6 @@ class Fit:
         gains *= gains > (METHOD.least_sigmas * self._noise) ** 2
         if not gains.any():
             return False
-        # A change fits any step, so it comes after everything that has a symptom.
-        with_symptom = gains * np.array([not (term.condition and term.condition.is_change) for term in offers])[owner]
-        gains = with_symptom if with_symptom.max() > gains.max() / 3 else gains
         best = offers[owner[(gains * np.array([term.prior for term in offers])[owner]).argmax()]]
         self.terms.append(best)
         self._refit()
@@ -167,13 +178,13 @@ class Fit:
         terms = [term for term in self.terms if term is not without and (term.condition or not conditions_only)]
         return sum((term.loss for term in terms), np.zeros(len(self._loss)))
 
-    def _prune(self) -> bool:
+    def _prune(self, least: float) -> bool:
         """Drop a condition that fails: of several, the least likely one, since it may have taken another's share."""
         failing = [
-            term
-            for term in self.terms[::-1]
-            if term.condition and term.prior * self._agreement(term, term) < METHOD.least_confidence
+            term for term in self.terms[::-1] if term.condition and term.prior * self._agreement(term, term) < least
         ]
+        newcomers = [term for term in self.terms if term.condition and term not in self._settled]
+        failing = failing and ([term for term in failing if term in newcomers] or newcomers[-1:] or failing)
         worst = min(failing, key=lambda term: term.prior * (0.5 + max(term.correlation, 0)), default=None)
         if worst is None:
             return False
@@ -212,6 +223,9 @@ class Fit:
             return 0
         best_possible = spread / np.hypot(spread, self._noise / np.sqrt(max(widths)))
         best = METHOD.amid_another if term.condition.is_change and self._is_amid(term, instead_of) else 1
+        if len(term.steps) < 2 and (term.condition.may_be_echo or term.condition.is_change):
+            # Until it has ended, its course is all the evidence there is.
+            best *= min(term.correlation / best_possible / METHOD.full_agreement_so_far, 1) ** 2
         return float(
             np.interp(term.correlation / best_possible, [METHOD.no_agreement, METHOD.full_agreement], [0, best])
         )
@@ -254,7 +268,7 @@ class Fit:
         # bend in that one's course, unless it is a broken part or shows both its steps.
         if (term.condition.is_change and not plain) or (term.condition.may_be_echo and self._is_amid(term, instead_of)):
             return len(term.steps) == 2
-        return bool(term.steps) or not hidden
+        return bool(term.steps) or not hidden or (term.prior >= 0.95 and not term.condition.ranks)
 
     def _beside(self, cell: int, way: int, known: Flags, seconds: float) -> Flags:
         at = np.arange(len(known))
@@ -275,7 +289,11 @@ class Fit:
                 offer.condition.key == own.key
             ):
                 [offer.loss] = self._solve([offer], left)
-                score = offer.prior * self._agreement(offer, term) * min(offer.correlation / term.correlation, 1) ** 8
+                score = (
+                    offer.prior
+                    * self._agreement(offer, term)
+                    * min(offer.correlation / max(term.correlation, 0.1), 1) ** 8
+                )
                 alike += [(score, offer.condition)] if score > 0.3 else []
         alike.sort(key=lambda pair: -pair[0])
         term.witnesses = [other for _, other in alike if other.key == own.key and other.signal != own.signal]
@@ -285,8 +303,11 @@ class Fit:
         rival_odds = sum(score / max(1 - score, 0.01) for score, other in alike if other.key != own.key)
         around, seen = self._around, term.present & ~np.isnan(own.strength)
         samples = (seen & around.all_reported).sum() if own.may_be_echo else seen.sum()
-        enough = np.interp(samples, range(4), METHOD.echo_samples if own.may_be_echo else METHOD.first_samples)
-        # A loss that barely stands out from the noise can agree by chance.
+        is_soft = own.may_be_echo or (bool(own.ranks) and not term.witnesses)
+        enough = np.interp(samples, range(4), METHOD.soft_samples if is_soft else METHOD.first_samples)
+        # A loss that barely stands out from the noise can agree by chance, at one edge.
         sigmas = term.size * np.sqrt(term.present.sum()) / self._noise
-        enough *= np.interp(sigmas, [METHOD.least_sigmas, 2 * METHOD.least_sigmas], [0.5, 1])
+        enough *= (
+            np.interp(sigmas, [METHOD.least_sigmas, 2 * METHOD.least_sigmas], [0.5, 1]) if len(term.steps) < 2 else 1
+        )
         term.confidence = round(float(odds / (odds + rival_odds + 1) * enough), 2)

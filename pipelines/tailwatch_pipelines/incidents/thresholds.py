@@ -99,17 +99,21 @@ class Method:
     # Its correlation with the loss, over the best that the noise allows: from no agreement to full agreement.
     no_agreement: float = 0.4
     full_agreement: float = 0.85
+    full_agreement_so_far: float = 0.95
     # Where it begins or ends, the loss must move by this share of what the fit expects.
     least_step: float = 0.45
     # The most that a change can agree when another fault lasts all through it.
-    amid_another: float = 0.7
-    # The confidence's factor while 0, 1, 2 or more samples show a condition, and one that may be another's echo.
+    amid_another: float = 0.8
+    # The confidence's factor while 0, 1, 2 or more samples show a condition, and one that may be
+    # another's echo or a passing delay.
     first_samples: tuple[float, ...] = (0, 0.7, 0.92, 1)
-    echo_samples: tuple[float, ...] = (0, 0.5, 0.8, 1)
+    soft_samples: tuple[float, ...] = (0, 0.5, 0.8, 1)
     # GPUs that lose less than this share of the lost time in activity are doing more work, and not waiting.
     least_waiting: float = 0.25
-    # Below this confidence no culprit is named.
-    least_confidence: float = 0.5
+    # From this confidence on a fault is plain. Below the next it is dropped, and below the last only mentioned.
+    plain: float = 0.75
+    least_kept: float = 0.5
+    least_confidence: float = 0.65
     # One diagnosis reads about this many samples, and covers from three minutes to two hours.
     samples_at_once: int = 2_000_000
     part_seconds: tuple[float, float] = (180, 7200)
