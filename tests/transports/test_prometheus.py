@@ -36,7 +36,8 @@ from tests.support.shared import SHARED, needs_shared
 from tests.transports.exporters import answering
 
 FABRIC = Fabric(hosts=4, gpus_per_host=2, hosts_per_leaf=2)
-STORM = Fault("pfc_storm", 420, 600, host=2, gpu=1)
+# It lasts to the end of the data, so that its alert is firing.
+STORM = Fault("pfc_storm", 660, host=2, gpu=1)
 START = utc_now().replace(second=0, microsecond=0) - 60 * MINUTE
 SPAN = Span(START, START + 15 * MINUTE)
 TIMES = ("--from", SPAN.start.isoformat(), "--to", SPAN.end.isoformat())
@@ -213,6 +214,18 @@ def test_a_partial_answer_is_a_gap_and_not_good_news(cluster, tmp_path):
     assert "some is missing" in text
 
 
+def test_refusals_that_quote_their_query_are_one_gap(cluster, pulling):
+    def refuse(request, form):
+        # As VictoriaMetrics words it.
+        error = f'for query="{form.get("query")}" at {form.get("time")}: "{"x" * 300}": over -search.maxSamples=5'
+        return (422, {}, json.dumps({"status": "error", "error": error}).encode()) if form else None
+
+    with relay(cluster.url, refuse) as url:
+        (gap,) = pulling(url, span=Span(START, START + MINUTE / 2))[0].gaps
+    assert gap.reason.endswith(": over -search.maxSamples=5")
+    assert len(gap.metrics) > 10
+
+
 def test_a_private_authority_a_password_and_a_sub_path(cluster, pulling, tmp_path):
     cert, key = self_signed(tmp_path)
     # bcrypt of "s3cret".
@@ -301,14 +314,17 @@ def test_the_service_backfills_and_pages_nobody_for_the_past(cluster, tmp_path):
             def status():
                 return client.get("/api/v1/status").json()
 
-            # The data ends in the middle of the storm, so that its alert is firing.
-            timings = pl.read_parquet(cluster.files / "timings.parquet")
-            timings.filter(pl.col("time") < START + timedelta(seconds=STORM.end)).write_parquet(tmp_path / "t.parquet")
-            files = [tmp_path / "t.parquet", cluster.files / "links.parquet", cluster.files / "placements.parquet"]
+            def alerts():
+                return client.get("/api/v1/alerts").json()["items"]
+
             wait_for(lambda: status()["transports"].get("prometheus", {"lag_seconds": 600})["lag_seconds"] < 600)
-            tailwatch("ingest", *files, "--url", client.base_url, "--prometheus", cluster.url, *TIMES)
-            wait_for(lambda: any(alert["incident_id"] for alert in client.get("/api/v1/alerts").json()["items"]))
+            assert status()["rows"]["ports"] == cluster.ports.height
+            done = tailwatch(
+                "ingest", cluster.files, "--url", client.base_url, "--prometheus", cluster.url, *TIMES, "--json"
+            )
+            assert json.loads(done.stdout)["accepted"] > cluster.ports.height
+            wait_for(lambda: any(alert["incident_id"] and alert["state"] == "firing" for alert in alerts()))
             wait_until_analysed(client)
             assert (status()["rows"]["ports"], status()["rejects"]) == (cluster.ports.height, 0)
-            assert not any(alert["live"] for alert in client.get("/api/v1/alerts").json()["items"])
+            assert not any(alert["live"] for alert in alerts())
     assert pages == []

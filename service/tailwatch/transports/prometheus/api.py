@@ -143,7 +143,9 @@ class Api:
         except msgspec.DecodeError:
             # A proxy's page, which may quote the request.
             reason = ""
-        message = f"{answered}: {reason[:300]}" if reason else answered
+        # VictoriaMetrics quotes the query, at length, before the cause.
+        cause = reason.rpartition('": ')[2][:300]
+        message = f"{answered}: {cause}" if cause else answered
         if status == 413 or (status != 429 and _TOO_LARGE.search(reason)):
             return TooLargeError(message)
         return _PassingError(message) if status in _PASSING else RefusedError(message)

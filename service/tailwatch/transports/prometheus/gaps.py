@@ -1,5 +1,6 @@
 """What a server did not give, so that missing samples are never taken for quiet ones."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 
@@ -24,13 +25,14 @@ class Gap(BaseModel):
 
 
 def merged(gaps: Iterable[Gap]) -> list[Gap]:
-    """One gap for each reason and unbroken stretch."""
+    """One gap for each reason and unbroken stretch. Reasons that differ only in numbers or quotes are one."""
     by_reason: dict[str, list[Gap]] = {}
     for gap in gaps:
-        by_reason.setdefault(gap.reason, []).append(gap)
+        by_reason.setdefault(re.sub(r'\d+|".*"', "", gap.reason), []).append(gap)
     joined = []
-    for reason, alike in by_reason.items():
+    for alike in by_reason.values():
         for span in merge_spans(Span(gap.start, gap.end) for gap in alike):
-            metrics = {name for gap in alike if span.overlaps(Span(gap.start, gap.end)) for name in gap.metrics}
-            joined.append(Gap(start=span.start, end=span.end, metrics=sorted(metrics), reason=reason))
+            within = [gap for gap in alike if span.start <= gap.start <= span.end]
+            metrics = {name for gap in within for name in gap.metrics} if all(gap.metrics for gap in within) else ()
+            joined.append(Gap(start=span.start, end=span.end, metrics=sorted(metrics), reason=within[0].reason))
     return sorted(joined, key=lambda gap: gap.start)
