@@ -132,9 +132,11 @@ TIMINGS = Record(
         "job_guessed": FLAG,
         # Samples or tokens in one step.
         "work": REAL,
+        # All of the job's GPUs, where its log says.
+        "gpus": INTEGER,
     },
     required=("time", "job", "name", "duration_us"),
-    details=("work",),
+    details=("work", "gpus"),
 )
 CHANGES = Record(
     "changes",

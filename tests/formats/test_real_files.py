@@ -63,3 +63,24 @@ def test_no_port_of_a_real_fabric_is_merged_with_another():
     decoded = read("topology/ibnetdiscover_ndr_dgx.txt")
     ends = cells(decoded, "links", "a_device", "a_port") + cells(decoded, "links", "b_device", "b_port")
     assert len(set(ends)) == len(ends)
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "steps", "median_s", "gpus"),
+    [
+        ("step-logs/deepspeed_chat_dpo.log.gz", "deepspeed", 234, 0.69, 8),
+        ("step-logs/fairseq_bert_adam.log.gz", "fairseq", 4998, 0.298, 8),
+        ("step-logs/hf_trainer_tqdm_deepspeed.out.gz", "huggingface", 15, 56, 16),
+        ("step-logs/llama_factory_10days.jsonl", "llama-factory", 434, 393.6, None),
+        ("step-logs/megatron_2021_slurm_n32.out.gz", "megatron", 12, 4.22, 128),
+        ("step-logs/mllog_nemo_8b_srun_prefix.txt.gz", "mlperf", 180, 0.189, None),
+        ("step-logs/primus_dsv2_lite_mi355x.log.gz", "megatron", 20, 32.06, 8),
+        ("step-logs/torchtitan_aurora_ezpz.log", "torchtitan", 104, 0.619, None),
+        ("tensorboard/primus-20251014-0229/events.out.tfevents.1760408984.gpu-40.140.0", "tensorboard", 50, 18.9, None),
+    ],
+)
+def test_a_training_log_gives_each_step_once(name, format, steps, median_s, gpus):
+    decoded = decode((SHARED / "real" / name).read_bytes())
+    rows = decoded.records["timings"].filter(name="step")
+    assert (decoded.format, decoded.rejects, rows["seq"].n_unique(), rows.height) == (format, [], steps, steps)
+    assert (rows["duration_us"].median(), rows["gpus"][-1]) == (pytest.approx(median_s * 1e6, rel=0.01), gpus)

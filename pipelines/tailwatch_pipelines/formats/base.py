@@ -129,3 +129,5 @@ class Format:
     line_by_line: Callable[[bytes], bool] = lambda head: False
     # For a table that can be cut between rows: how many of its first bytes every piece needs. Otherwise None.
     header_bytes: Callable[[bytes], int | None] = lambda head: None
+    # For a log that cannot be cut: some whole lines, with those that `decode` has no use for left empty.
+    thin: Callable[[bytes], bytes] | None = None

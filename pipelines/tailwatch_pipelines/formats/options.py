@@ -19,6 +19,28 @@ def how_to_set(option: str, values: str) -> str:
     return f"set read.{option} (or TAILWATCH_READ__{option.upper()}) to {values}"
 
 
+class StepPattern(Options):
+    """The step line of a training program that is not built in."""
+
+    name: str = Field(pattern=r"^[a-z][a-z0-9-]*$")
+    """The format's name, in lower case, as `--format` takes it and `inspect` shows it."""
+    pattern: str
+    """A regular expression that finds a step line. Its named groups are `step` and `duration`, of which it needs one,
+    and optionally `time`, `elapsed` (since the run began) and `work`. See [Step logs](formats.md#step-logs)."""
+    unit: Literal["us", "ms", "s", "min"] = "s"
+    """The unit of `duration`."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _has_groups(cls, pattern: str) -> str:
+        groups = set(_compiled(pattern).groupindex)
+        if unknown := groups - {"step", "duration", "time", "elapsed", "work"}:
+            raise ValueError(f"the group {min(unknown)} means nothing; use step, duration, time, elapsed or work")
+        if not groups & {"step", "duration"}:
+            raise ValueError(r"needs a group (?P<step>\d+) or (?P<duration>[\d.]+)")
+        return pattern
+
+
 class ReadOptions(Options):
     timezone: str = "UTC"
     """The zone of times that name none, such as `Europe/Berlin`. UTC reads the same on every machine."""
@@ -38,6 +60,9 @@ class ReadOptions(Options):
     sacct_format: str | None = None
     """The `--format` of sacct output that has no header, such as `JobID,Start,End,NodeList`. Unset, it is inferred."""
 
+    step_logs: tuple[StepPattern, ...] = ()
+    """More kinds of training log, tried before the built-in ones."""
+
     @field_validator("timezone")
     @classmethod
     def _known_zone(cls, name: str) -> str:
@@ -55,6 +80,9 @@ class ReadOptions(Options):
         except LookupError:
             raise ValueError("not a text encoding; use a name such as cp1251 or shift_jis") from None
         return codecs.lookup(name).name
+
+
+DEFAULT_READ = ReadOptions()
 
 
 class MetricName(Options):
@@ -107,8 +135,11 @@ class CounterOptions(Options):
     @field_validator("pod_suffix")
     @classmethod
     def _compiles(cls, pattern: str) -> str:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"not a regular expression: {error}") from error
-        return pattern
+        return _compiled(pattern).pattern
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from error

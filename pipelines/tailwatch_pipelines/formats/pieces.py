@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import IO
 
@@ -10,6 +10,7 @@ from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, Limits
 from tailwatch_pipelines.formats.compression import check_size, unpacked_blocks
 from tailwatch_pipelines.formats.native import columnar
+from tailwatch_pipelines.formats.options import DEFAULT_READ, ReadOptions
 from tailwatch_pipelines.formats.text import check_line_length, narrowed, plain_text
 
 # Large enough that a piece's fixed costs vanish, and small enough that its frames take about 100 MB.
@@ -36,7 +37,12 @@ class Piece:
 
 
 def cut(
-    stream: IO[bytes], source: str, limits: Limits, format: str | None = None, piece_bytes: int = PIECE_BYTES
+    stream: IO[bytes],
+    source: str,
+    limits: Limits,
+    format: str | None = None,
+    piece_bytes: int = PIECE_BYTES,
+    read: ReadOptions = DEFAULT_READ,
 ) -> Iterator[Piece]:
     """Read a possibly compressed stream in bounded memory. A format that cannot be cut comes whole, up to the limit."""
     piece_bytes = min(piece_bytes, limits.max_bytes // 2)
@@ -46,7 +52,7 @@ def cut(
         return
     blocks = narrowed(unpacked_blocks(stream, source))
     start = _take(blocks, registry.SEARCH_BYTES)
-    found = registry.named(format) if format else registry.detect(start)
+    found = registry.named(format, read) if format else registry.detect(start, read)
     if found is None:
         check_line_length(start, source, limits)
         if start.strip():
@@ -56,6 +62,8 @@ def cut(
     blocks = itertools.chain([start], blocks)
     header = _repeated_header(found, start)
     if header is None:
+        if found.thin:
+            blocks = _thinned(found.thin, _whole_rows(blocks, piece_bytes, False, source, limits), read)
         whole = _take(blocks, limits.max_bytes + 1)
         check_size(len(whole), source, limits)
         yield Piece(source, whole, format=found.name)
@@ -74,6 +82,13 @@ def _take(blocks: Iterator[bytes], size: int) -> bytes:
     while taken.tell() < size and (block := next(blocks, None)) is not None:
         taken.write(block)
     return taken.getvalue()
+
+
+def _thinned(thin: Callable[[bytes], bytes], pieces: Iterator[bytes], read: ReadOptions) -> Iterator[bytes]:
+    """The first piece stays as it is, so that a short log's account of skipped lines is whole."""
+    yield next(pieces, b"")
+    for piece in pieces:
+        yield thin(plain_text(piece, read.encoding))
 
 
 def _repeated_header(format: Format, start: bytes) -> bytes | None:

@@ -10,11 +10,13 @@ from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.formats import cabling, counters, jobs, native
 from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, Limits, NoTelemetryError
 from tailwatch_pipelines.formats.compression import BLOCK_BYTES, check_size, decompress, unpacked_blocks
+from tailwatch_pipelines.formats.jobs import step_logs
 from tailwatch_pipelines.formats.jobs.nccl_tests_json import without_environment
 from tailwatch_pipelines.formats.native import delimited
 from tailwatch_pipelines.formats.native.columns import lacking_columns
 from tailwatch_pipelines.formats.native.delimited import find_header
 from tailwatch_pipelines.formats.native.json_rows import first_keys
+from tailwatch_pipelines.formats.options import DEFAULT_READ, ReadOptions
 from tailwatch_pipelines.formats.text import check_line_length, check_nesting, is_json, plain_text
 
 FORMATS: tuple[Format, ...] = (*native.FORMATS, *jobs.FORMATS, *cabling.FORMATS, *counters.FORMATS)
@@ -28,28 +30,32 @@ _SIGNATURES = (
 )
 
 
-def named(name: str) -> Format:
-    for format in FORMATS:
+def named(name: str, read: ReadOptions = DEFAULT_READ) -> Format:
+    formats = (*step_logs.configured(read.step_logs), *FORMATS)
+    for format in formats:
         if format.name == name.lower():
             return format
-    raise InputError(f"there is no format {name[:60]!r}; choose from {', '.join(format.name for format in FORMATS)}")
+    raise InputError(f"there is no format {name[:60]!r}; choose from {', '.join(format.name for format in formats)}")
 
 
-def detect(head: bytes) -> Format | None:
+def detect(head: bytes, read: ReadOptions = DEFAULT_READ) -> Format | None:
     """The format of uncompressed bytes in any encoding, from their start."""
     if binary := next((format for format in FORMATS if format.binary and format.detect(head[:HEAD_BYTES])), None):
         return binary
     long = plain_text(head[:SEARCH_BYTES])
     short = long[:HEAD_BYTES]
     texts = (format for format in FORMATS if not format.binary)
-    return next((format for format in texts if format.detect(long if format in jobs.LOG_FORMATS else short)), None)
+    found = next((format for format in texts if format.detect(long if format in jobs.LOG_FORMATS else short)), None)
+    if found is None or found in step_logs.FORMATS:
+        return next((format for format in step_logs.configured(read.step_logs) if format.detect(long)), found)
+    return found
 
 
 def decode(data: bytes, context: Context, format: str | Format | None = None) -> Decoded:
     """Decompress, fix the encoding, detect and decode. Raises InputError if nothing is readable."""
-    chosen = named(format) if isinstance(format, str) else format
+    chosen = named(format, context.read) if isinstance(format, str) else format
     data = decompress(data, context.source, context.limits)
-    chosen = chosen or detect(data)
+    chosen = chosen or detect(data, context.read)
     if not (chosen and chosen.binary):
         data = plain_text(data, context.read.encoding)
         _check_limits(data, context, chosen)
@@ -81,7 +87,8 @@ def _check_limits(data: bytes, context: Context, format: Format | None) -> None:
     one_json_document = is_json(data) and data.find(b"\n", 0, len(data) - 1) < 0
     if not one_json_document:
         check_line_length(data, context.source, context.limits, context.line_offset)
-    if format not in (*jobs.LOG_FORMATS, delimited.FORMAT) and (b"{" in data or b"[" in data):
+    logs = (*jobs.LOG_FORMATS, *step_logs.configured(context.read.step_logs))
+    if format not in (*logs, delimited.FORMAT) and (b"{" in data or b"[" in data):
         check_nesting(data, context.source, context.limits, context.line_offset)
 
 

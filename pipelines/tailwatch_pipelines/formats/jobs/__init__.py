@@ -1,14 +1,23 @@
 """Collective traces, benchmarks, step logs and GPU queries. Formats are tried in this order."""
 
 from tailwatch_pipelines.formats.base import Format
-from tailwatch_pipelines.formats.jobs import inspector, nccl_tests, nccl_tests_json, nvidia_smi, profiler, step_logs
+from tailwatch_pipelines.formats.jobs import (
+    inspector,
+    nccl_tests,
+    nccl_tests_json,
+    nvidia_smi,
+    profiler,
+    step_events,
+    step_logs,
+)
 
 # Logs whose first telling line may come after the first 64 KiB.
-LOG_FORMATS: tuple[Format, ...] = (nccl_tests.FORMAT, step_logs.MEGATRON, step_logs.TORCHTITAN)
+LOG_FORMATS: tuple[Format, ...] = (nccl_tests.FORMAT, *step_logs.FORMATS)
 FORMATS: tuple[Format, ...] = (
     inspector.FORMAT,
     profiler.FORMAT,
     nccl_tests_json.FORMAT,
     nvidia_smi.FORMAT,
+    step_events.FORMAT,
     *LOG_FORMATS,
 )
