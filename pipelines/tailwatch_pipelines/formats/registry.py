@@ -7,7 +7,7 @@ from contextlib import suppress
 import polars as pl
 
 from tailwatch_pipelines.errors import InputError, LimitError
-from tailwatch_pipelines.formats import cabling, counters, jobs, native
+from tailwatch_pipelines.formats import cabling, counters, jobs, native, pdsh
 from tailwatch_pipelines.formats.base import HEAD_BYTES, Context, Decoded, Format, Limits, NoTelemetryError
 from tailwatch_pipelines.formats.compression import BLOCK_BYTES, check_size, decompress, unpacked_blocks
 from tailwatch_pipelines.formats.jobs import step_logs
@@ -19,7 +19,7 @@ from tailwatch_pipelines.formats.native.json_rows import first_keys
 from tailwatch_pipelines.formats.options import DEFAULT_READ, ReadOptions
 from tailwatch_pipelines.formats.text import check_line_length, check_nesting, is_json, plain_text
 
-FORMATS: tuple[Format, ...] = (*native.FORMATS, *jobs.FORMATS, *cabling.FORMATS, *counters.FORMATS)
+FORMATS: tuple[Format, ...] = (*native.FORMATS, pdsh.FORMAT, *jobs.FORMATS, *cabling.FORMATS, *counters.FORMATS)
 # A job's log may run long before its first step or benchmark row.
 SEARCH_BYTES = 4 * 2**20
 

@@ -116,9 +116,13 @@ def test_nemos_bar_is_read():
     assert steps(decoded, NOW) == [(999, 2, -3), (1000, 3, 0)]
 
 
-def test_mlperfs_block_means_are_read_where_it_logs_no_steps():
-    lines = [line for line in sample("mlperf").decode().splitlines() if "reduced_train_loss" not in line]
-    assert steps(decode(log(*lines))) == [(None, 2.01, 20)]
+def test_mlperfs_block_means_are_steps_without_a_number():
+    lines = sample("mlperf").decode().splitlines()
+    mean = lines[3].replace('2.0, "reduced_train_loss": 8.2', "2.5")
+    decoded = decode(log(*lines[:4], mean, mean, *lines[4:]))
+    assert steps(decoded) == [(10, 2, 20), (None, 2.5, 20), (20, 3, 80)]
+    assert pauses(decoded.records["timings"]) == [("eval", 20, 50)]
+    assert steps(decode(log(mean))) == [(None, 2.5, 20)]
 
 
 @pytest.mark.parametrize("name", [*TEXTS, "torchtitan"])

@@ -1,7 +1,7 @@
 """Cabling and job placement. Formats are tried in this order."""
 
 from tailwatch_pipelines.formats.base import Format
-from tailwatch_pipelines.formats.cabling import dot, gpu_topology, infiniband, lldp, netbox, sacct
+from tailwatch_pipelines.formats.cabling import dot, gpu_topology, infiniband, lldp, netbox, sacct, schedulers
 
 FORMATS: tuple[Format, ...] = (
     infiniband.IBNETDISCOVER,
@@ -11,5 +11,7 @@ FORMATS: tuple[Format, ...] = (
     dot.FORMAT,
     netbox.FORMAT,
     gpu_topology.FORMAT,
+    schedulers.SQUEUE,
+    schedulers.PODS,
     sacct.FORMAT,
 )

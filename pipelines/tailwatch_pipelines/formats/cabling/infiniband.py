@@ -69,7 +69,7 @@ def _link_records(cables: Sequence[Cable], time: datetime | None, context: Conte
     """One link for each cable, though it is listed from both ends. A host is always the `a` end."""
     if not (cables or notes.rejected):
         raise NoTelemetryError(f"{context.source}: lists no cabled ports")
-    names = _names(end for cable in cables for end in (cable.near, cable.far))
+    names = port_names(end for cable in cables for end in (cable.near, cable.far))
     rows: dict[frozenset[tuple[str, int]], dict[str, object]] = {}
     for cable in cables:
         ends = sorted((cable.near, cable.far), key=lambda end: (end.is_switch, names[end.guid, end.port]))
@@ -96,7 +96,7 @@ def _aggregation_nodes(cables: Sequence[Cable]) -> set[str]:
     return {end.guid for cable in cables for end in (cable.near, cable.far) if end.kind == "aggregation"}
 
 
-def _names(ends: Iterable[End]) -> dict[tuple[str, int], tuple[str, str]]:
+def port_names(ends: Iterable[End]) -> dict[tuple[str, int], tuple[str, str]]:
     """Device and port by GUID and port number. Descriptions are not unique, and nodes that share one go by GUID."""
     wanted = {(end.guid, end.port): (end, *_described(end)) for end in ends}
     claims = {(end.guid, device, None if end.is_switch else port) for end, device, port in wanted.values()}

@@ -20,10 +20,10 @@ _NO_TIME, _NO_NODES = ("Unknown", "None"), "None assigned"
 _HEADERLESS_ROW = re.compile(rf"\s*\d+(?:[_+][\d\[\],%-]+)?(?:\.\w+)?\|(?:[^|\n]*\|)*?{_TIME}(?:\||$)".encode(), re.M)
 _COMMAND = "sacct --allusers --parsable2 --format=JobID,Start,End,NodeList,AllocTRES"
 # (type, count) of the whole job's GPUs. AllocGRES is of Slurm before 20.11, which may write "gpu" as its number.
-_TRES_GPUS = re.compile(r"(?:^|,)gres/gpu(:[^=,]+)?=(\d{1,9})(?=,|$)")
+TRES_GPUS = re.compile(r"(?:^|,)gres/gpu(:[^=,]+)?=(\d{1,9})(?=,|$)")
 _GRES_GPUS = re.compile(r"(?:^|,)(?:gpu|7696487)(:[^:,]+)?:(\d{1,9})(?=[,(]|$)")
 # Each host of a job is a row of about 100 bytes, however short the list that names it.
-_BYTES_A_PLACEMENT = 100
+BYTES_A_PLACEMENT = 100
 
 # Several times the largest cluster built, and small enough to refuse `n[0-999999999]` at once.
 MAX_HOSTS = 200_000
@@ -76,21 +76,21 @@ def _decode(data: bytes, context: Context) -> Decoded:
         except ValueError as error:
             notes.reject(context, line, f"NodeList {error}", table.raw(line))
             hosts.append([])
-        if (total := total + len(hosts[-1])) * _BYTES_A_PLACEMENT > context.limits.max_bytes:
+        if (total := total + len(hosts[-1])) * BYTES_A_PLACEMENT > context.limits.max_bytes:
             raise LimitError(f"the jobs have over {total:,} hosts in all, past the size limit; send a shorter period")
-        gpus.append(_shares(_gpu_count(_TRES_GPUS, tres) or _gpu_count(_GRES_GPUS, gres), len(hosts[-1])))
+        gpus.append(gpu_shares(gpu_count(TRES_GPUS, tres) or gpu_count(_GRES_GPUS, gres), len(hosts[-1])))
     rows = jobs.with_columns(host=pl.Series(hosts, dtype=pl.List(TEXT)), gpus=pl.Series(gpus, dtype=pl.List(INTEGER)))
     rows = rows.explode("host", "gpus").drop_nulls("host")
     return combine([table.notes, notes, parse_rows(PLACEMENTS, rows, context, table.raw)])
 
 
-def _gpu_count(pattern: re.Pattern[str], cell: str) -> int:
+def gpu_count(pattern: re.Pattern[str], cell: str) -> int:
     """Slurm lists the GPUs of each type beside their total."""
     counts = {kind: int(count) for kind, count in pattern.findall(cell.strip())}
     return counts.get("", sum(counts.values()))
 
 
-def _shares(gpus: int, hosts: int) -> list[int | None]:
+def gpu_shares(gpus: int, hosts: int) -> list[int | None]:
     """sacct gives only the sum, so it is spread evenly. None listed may mean that Slurm does not track GPUs."""
     return [gpus // hosts + (at < gpus % hosts) if gpus else None for at in range(hosts)]
 
@@ -109,7 +109,7 @@ def _missing_header(data: bytes, context: Context, notes: Decoded) -> str:
         fix = how_to_set("sacct_format", "the --format that was used")
         raise InputError(f"this sacct output has no header and its columns are ambiguous; drop --noheader, or {fix}")
     titles = {0: "JobID", pairs[0][0]: "Start", pairs[0][1]: "End", nodes[0]: "NodeList"}
-    with_gpus = [at for at, cells in enumerate(columns) if any(map(_TRES_GPUS.search, cells))]
+    with_gpus = [at for at, cells in enumerate(columns) if any(map(TRES_GPUS.search, cells))]
     if len(with_gpus) == 1:
         titles[with_gpus[0]] = "AllocTRES"
     guesses = ", ".join(f"{title} is column {at + 1}" for at, title in titles.items())

@@ -1,8 +1,10 @@
 """Switch, NIC and GPU counters. Formats are tried in this order."""
 
 from tailwatch_pipelines.formats.base import Format
+from tailwatch_pipelines.formats.counters.column_tables import DCGMI_DMON, NVIDIA_SMI_DMON, SONIC_PFC
 from tailwatch_pipelines.formats.counters.gnmic import GNMIC_EVENT, GNMIC_JSON
 from tailwatch_pipelines.formats.counters.host_tools import ETHTOOL, IBDEV2NETDEV, PERFQUERY
+from tailwatch_pipelines.formats.counters.infiniband_tools import IBQUERYERRORS, IBSTAT
 from tailwatch_pipelines.formats.counters.line_protocol import LINE_PROTOCOL
 from tailwatch_pipelines.formats.counters.otlp import OTLP, OTLP_JSON
 from tailwatch_pipelines.formats.counters.prometheus_api import PROMETHEUS_API
@@ -28,4 +30,9 @@ FORMATS: tuple[Format, ...] = (
     PERFQUERY,
     ETHTOOL,
     IBDEV2NETDEV,
+    IBQUERYERRORS,
+    IBSTAT,
+    DCGMI_DMON,
+    NVIDIA_SMI_DMON,
+    SONIC_PFC,
 )

@@ -111,14 +111,15 @@ TORCHTITAN = Framework(
         r"device mesh with parallelism: (?P<gpus>pp=\d+, dp_replicate=\d+, dp_shard=\d+, cp=\d+, tp=\d+)",
     ),
 )
-_MLPERF_STEP = rf'"train_step_tim(?:e|ing)": {_DURATION}'
 MLPERF = Framework(
     "mlperf",
     "MLPerf logging (:::MLLOG) with step times",
     steps=(
-        _step(":::MLLOG", rf'{_MLPERF_STEP}, "reduced_train_loss".{{0,400}}?"step": {_STEP}'),
-        # The mean of a block of steps. Its `step` counts samples in some submissions.
-        _step(":::MLLOG", rf"{_MLPERF_STEP}[,}}]"),
+        # A line without a loss gives the mean of a block of steps, and no number: its `step` may count samples.
+        _step(
+            ":::MLLOG",
+            rf'"train_step_tim(?:e|ing)": {_DURATION}(?:, "reduced_train_loss".{{0,400}}?"step": {_STEP}|[,}}])',
+        ),
     ),
     pauses=(_pause("eval", "start", '"key": "eval_start"'), _pause("eval", "end", '"key": "eval_stop"')),
     starts=_all('"key": "run_start"'),

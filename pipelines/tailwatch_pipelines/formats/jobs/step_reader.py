@@ -67,7 +67,7 @@ class Reader:
         host, batch = _HOST.match(line), self._sizes.get("batch")
         step = Step(
             number,
-            int(_number(groups["step"])) if "step" in groups else number,
+            int(_number(groups["step"])) if "step" in groups else self._unnumbered(),
             timedelta(seconds=_number(groups.get("duration", "0")) * SECONDS[groups.get("unit", self._step_line.unit)]),
             self._time(line, groups),
             host[1] if host and self._is_stated else self._context.device,
@@ -93,6 +93,11 @@ class Reader:
             if reason := run.add(step):
                 self._account.skip(reason)
         self._stamped_line = None
+
+    def _unnumbered(self) -> int:
+        """A line without a number follows its like, and sums up numbered steps."""
+        last = self._runs[-1].last
+        return last.number + (not last.is_numbered) if last else 1
 
     def _other_line(self, number: int, line: str) -> None:
         for kind in self._framework.pauses:

@@ -90,6 +90,11 @@ class StatedRun:
         self._seen: dict[int, Step] = {}
 
     def is_repeat(self, step: Step) -> bool:
+        if not step.is_numbered:
+            last = self.last
+            return bool(
+                last and not last.is_numbered and last.end and step.end == last.end and step.duration == last.duration
+            )
         if (first := self._seen.get(step.number)) is None:
             return False
         if step.end and first.end:
@@ -97,11 +102,12 @@ class StatedRun:
         return first in self.steps[-_LATE_LINES:] or first.duration == step.duration
 
     def is_restart(self, step: Step) -> bool:
-        return self.last is not None and step.number <= self.last.number
+        return self.last is not None and step.is_numbered and step.number <= self.last.number
 
     def add(self, step: Step) -> str | None:
         self.steps.append(step)
-        self.last = self._seen[step.number] = step
+        self.last = step
+        self._seen.setdefault(step.number, step)
         return None
 
     def note_pause(self, new: Pause, edge: str, time: datetime | None, took: timedelta | None) -> None:

@@ -1,0 +1,111 @@
+"""Which job runs where, from `squeue --json` and `kubectl get pods -o json`."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tailwatch_pipelines.errors import InputError, LimitError
+from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
+from tailwatch_pipelines.formats.cabling.sacct import BYTES_A_PLACEMENT, TRES_GPUS, expand, gpu_count, gpu_shares
+from tailwatch_pipelines.formats.cells import parse_dicts
+from tailwatch_pipelines.formats.documents import json_values
+from tailwatch_pipelines.records import PLACEMENTS
+
+# In these states a job's end is only its time limit.
+_UNFINISHED = {"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "RESIZING", "SIGNALING"}
+# JobSet and Kubeflow's trainer, Kubeflow's operators, Volcano, LeaderWorkerSet, and a plain Job.
+_JOB_LABELS = (
+    "jobset.sigs.k8s.io/jobset-name",
+    "training.kubeflow.org/job-name",
+    "volcano.sh/job-name",
+    "leaderworkerset.sigs.k8s.io/name",
+    "job-name",
+)
+_GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+
+Item = dict[str, Any]
+Rows = list[dict[str, object]]
+
+
+def _decode(key: str, place: Callable[[Item, Context], Rows], unplaced: str, data: bytes, context: Context) -> Decoded:
+    notes = Decoded(understood={key: "placements"})
+    rows: Rows = []
+    for _, document in json_values(data, context, notes):
+        items = document.get(key, [document]) if isinstance(document, dict) else None
+        if not isinstance(items, list):
+            raise InputError(f"holds no list of {key}")
+        for number, item in enumerate(items, 1):
+            # A rejected item is not kept, since its environment may hold secrets.
+            try:
+                placed = place(item, context)
+            except ValueError as error:
+                notes.reject(context, None, f"entry {number} of {key}: {error}")
+            except (AttributeError, KeyError, TypeError):
+                notes.reject(context, None, f"entry {number} of {key} lacks a field, or has one of the wrong type")
+            else:
+                notes.skip(unplaced, not placed)
+                rows += placed
+            if len(rows) * BYTES_A_PLACEMENT > context.limits.max_bytes:
+                raise LimitError(f"the jobs have over {len(rows):,} hosts in all, past the size limit")
+    return combine([notes, parse_dicts(PLACEMENTS, rows, context)])
+
+
+def _slurm_number(value: Any) -> Any:
+    """Since Slurm 23.02, more and more numbers come as `{"set", "infinite", "number"}`."""
+    if isinstance(value, dict):
+        return value["number"] if value.get("set") and not value.get("infinite") else None
+    return value
+
+
+def _slurm_job(job: Item, _: Context) -> Rows:
+    states = job["job_state"] if isinstance(job["job_state"], list) else [job["job_state"]]
+    start = _slurm_number(job["start_time"])
+    # A pending job's start is a forecast.
+    if "PENDING" in states or not (start and job.get("nodes")):
+        return []
+    name = job["job_id"]
+    if array := _slurm_number(job.get("array_job_id")):
+        name = f"{array}_{_slurm_number(job['array_task_id'])}"
+    elif leader := _slurm_number(job.get("het_job_id")):
+        name = f"{leader}+{_slurm_number(job['het_job_offset'])}"
+    end = _slurm_number(job.get("end_time")) if _UNFINISHED.isdisjoint(states) else None
+    hosts = expand(job["nodes"])
+    shares = gpu_shares(gpu_count(TRES_GPUS, job.get("tres_alloc_str") or ""), len(hosts))
+    return [
+        {"job": name, "host": host, "start": start, "end": end or None, "gpus": gpus}
+        for host, gpus in zip(hosts, shares, strict=True)
+    ]
+
+
+def _pod(pod: Item, context: Context) -> Rows:
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    limits = [container.get("resources", {}).get("limits", {}) for container in spec.get("containers", [])]
+    gpus = sum(int(limit.get(resource, 0)) for limit in limits for resource in _GPU_RESOURCES)
+    has_begun = spec.get("nodeName") and status.get("startTime") and status.get("phase") != "Pending"
+    if not (has_begun and (gpus or spec.get("resourceClaims"))):
+        return []
+    labels = metadata.get("labels", {})
+    job = next((labels[label] for label in _JOB_LABELS if label in labels), None)
+    end = None
+    if status.get("phase") in ("Succeeded", "Failed"):
+        states = [container.get("state", {}) for container in status.get("containerStatuses", [])]
+        ends = [state["terminated"].get("finishedAt") for state in states if "terminated" in state]
+        if not (end := max(filter(None, ends), default=None)):
+            raise ValueError(f"the pod {metadata['name']} has ended, and does not say when")
+    job = job or re.sub(context.counters.pod_suffix, "", metadata["name"])
+    return [{"job": job, "host": spec["nodeName"], "start": status["startTime"], "end": end, "gpus": gpus or None}]
+
+
+SQUEUE = Format(
+    "squeue",
+    "Slurm's squeue --json, and the jobs of slurmrestd",
+    lambda head: b'"job_state"' in head and b'"jobs"' in head,
+    partial(_decode, "jobs", _slurm_job, "jobs that have not begun"),
+)
+PODS = Format(
+    "pods",
+    "kubectl get pods -o json",
+    lambda head: b'"apiVersion"' in head and bool(re.search(rb'"kind": ?"Pod(?:List)?"', head)),
+    partial(_decode, "items", _pod, "pods that have not begun or hold no GPU"),
+)

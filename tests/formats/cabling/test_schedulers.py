@@ -1,0 +1,29 @@
+"""Placements from squeue's and kubectl's JSON."""
+
+from datetime import timedelta
+
+from tests.formats.reading import TEN, cells, decode, sample
+
+COLUMNS = ("job", "host", "start", "end", "gpus")
+LATER = TEN + timedelta(minutes=1)
+
+
+def test_a_running_jobs_time_limit_is_no_end_and_a_pending_job_is_not_placed():
+    assert cells(decode(sample("squeue")), "placements", *COLUMNS) == [
+        ("70_0", "gpu01", TEN, None, 8),
+        ("70_0", "gpu02", TEN, None, 8),
+        ("60", "gpu03", TEN, LATER, None),
+    ]
+
+
+def test_pods_with_gpus_are_placed_under_their_job():
+    assert cells(decode(sample("pods")), "placements", *COLUMNS) == [
+        ("llm", "gpu01", TEN, None, 8),
+        ("bert", "gpu02", TEN, LATER, 4),
+    ]
+
+
+def test_a_bad_entry_is_named_and_the_rest_is_read():
+    decoded = decode(sample("squeue").replace(b"gpu03", b"gpu[03"))
+    assert [reject.reason for reject in decoded.rejects] == ["entry 2 of jobs: 'gpu[03' is not a list of hosts"]
+    assert decoded.accepted == 2
