@@ -7,11 +7,14 @@ import pytest
 from pydantic import ValidationError
 from tensorboardX import SummaryWriter
 
+from tailwatch.transports.shipping.lines import Reading, standalone
+from tailwatch_pipelines.duplicates import new_rows
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats import registry
 from tailwatch_pipelines.formats.base import Context, Limits, combine
 from tailwatch_pipelines.formats.options import StepPattern
 from tailwatch_pipelines.formats.pieces import cut
+from tailwatch_pipelines.records import TIMINGS
 from tests.formats.jobs.test_step_logs import BANNER, log, pauses, stamp, step, titan, titan_step
 from tests.formats.reading import NOW, TEN, all_rows, cells, decode, reasons, sample
 
@@ -131,6 +134,19 @@ def test_a_log_past_the_size_limit_is_read_for_its_steps(name):
     data = "".join(f"{line}\n{noise}" for line in sample(name).decode().splitlines()).encode()
     pieces = list(cut(io.BytesIO(data), "input", Limits(max_bytes=len(data) // 2), piece_bytes=2_000))
     assert all_rows(combine([piece.decode(Context(NOW)) for piece in pieces])) == all_rows(decode(data))
+
+
+@pytest.mark.parametrize("lines_a_piece", [1, 2, 3])
+@pytest.mark.parametrize("name", ["mlperf", "nemo", "fairseq"])
+def test_a_shipped_log_stores_the_rows_of_the_whole_file(name, lines_a_piece):
+    lines = [f"{kept}\n" for line in sample(name).decode().splitlines() for kept in (line, "TOKEN=secret")]
+    reading, stored = Reading(), TIMINGS.empty()
+    for at in range(0, len(lines), lines_a_piece):
+        data, _, reading = standalone(reading, "".join(lines[at : at + lines_a_piece]).encode(), at_start=not at)
+        assert b"secret" not in data
+        if data and (rows := decode(data).records.get("timings")) is not None:
+            stored = TIMINGS.conform(stored.vstack(new_rows(TIMINGS, rows, stored)))
+    assert stored.sort("time").rows() == decode(sample(name)).records["timings"].sort("time").rows()
 
 
 def test_a_pattern_from_the_settings_reads_a_new_log():

@@ -8,9 +8,9 @@ from pathlib import PurePath
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import parse_dicts
-from tailwatch_pipelines.formats.jobs.step_patterns import FRAMEWORKS, MEGATRON, Framework, StepLine
 from tailwatch_pipelines.formats.jobs.step_reader import Reader, stamp_text
 from tailwatch_pipelines.formats.options import StepPattern
+from tailwatch_pipelines.formats.step_patterns import FRAMEWORKS, MEGATRON, Framework, StepLine
 from tailwatch_pipelines.records import TIMINGS
 
 # sbatch's default names. sacct calls a task of an array 8812_3 too.

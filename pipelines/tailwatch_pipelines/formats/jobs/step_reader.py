@@ -7,13 +7,11 @@ from datetime import datetime, timedelta
 
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded
-from tailwatch_pipelines.formats.jobs.step_patterns import Framework, PauseLine, StepLine
 from tailwatch_pipelines.formats.jobs.step_times import GapRun, Pause, Run, StatedRun, Step, date_runs
+from tailwatch_pipelines.formats.step_patterns import SENT_BEFORE, Framework, PauseLine, StepLine
 from tailwatch_pipelines.formats.times import EPOCH, parse_time
 
 SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
-# What `tailwatch ship` adds to a step line that it repeats.
-_SENT_BEFORE = "(sent before)"
 # As pdsh and clush lead each line.
 _HOST = re.compile(r"(?!(?:INFO|DEBUG|WARNING|Train|Training|Epoch|steps?):)([A-Za-z][\w.-]{0,200}): ")
 _SPAN_PART = re.compile(r"(\d[\d:.]*) ?([dhm]?)")
@@ -74,7 +72,7 @@ class Reader:
             _number(groups["work"]) if "work" in groups else batch and batch * self._sizes.get("length", 1),
             self._sizes.get("gpus"),
             is_numbered="step" in groups,
-            sent_before=line.endswith(_SENT_BEFORE),
+            sent_before=line.endswith(SENT_BEFORE),
         )
         if step.end is None and not self._is_stated:
             self._account.reject(self._context, number, "the step has no time", line.encode())

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Pattern = re.Pattern[str]
+# What `tailwatch ship` adds to a step line that it repeats.
+SENT_BEFORE = " (sent before)"
 
 _STEP = r"(?P<step>\d{1,12})"
 _NUMBER = r"\d{1,12}(?:\.\d+)?(?:e[+-]?\d\d?)?"
