@@ -44,11 +44,23 @@ def detect(head: bytes, read: ReadOptions = DEFAULT_READ) -> Format | None:
         return binary
     long = plain_text(head[:SEARCH_BYTES])
     short = long[:HEAD_BYTES]
+    if len(long) > HEAD_BYTES and _is_counters_throughout(short, long[-HEAD_BYTES:].partition(b"\n")[2]):
+        # Searching a large body for each kind of log would take half as long as decoding it.
+        long = short
     texts = (format for format in FORMATS if not format.binary)
     found = next((format for format in texts if format.detect(long if format in jobs.LOG_FORMATS else short)), None)
+    if found is pdsh.FORMAT:
+        # A job that pdsh launched may print its hosts' adapters before it trains.
+        found = next((format for format in jobs.LOG_FORMATS if format.detect(long)), found)
     if found is None or found in step_logs.FORMATS:
         return next((format for format in step_logs.configured(read.step_logs) if format.detect(long)), found)
     return found
+
+
+def _is_counters_throughout(start: bytes, end: bytes) -> bool:
+    return any(
+        format.line_by_line(start) and format.detect(start) and format.detect(end) for format in counters.FORMATS
+    )
 
 
 def decode(data: bytes, context: Context, format: str | Format | None = None) -> Decoded:

@@ -165,15 +165,13 @@ _TRAINER_STARTS = _all(r"\* Running training \*")
 _TRAINER_SIZES = _all(
     r"Total train batch size \(.{0,60}?\) = (?P<batch>\d[\d,]{0,14})", r"world_size(?: \.+ |=)(?P<gpus>\d{1,7})"
 )
+# Keys may come in any order.
+_PROGRESS = rf'^(?=.*"current_steps": ?"?{_STEP})(?=.*"elapsed_time": ?" *{_ELAPSED}")'
 LLAMA_FACTORY = Framework(
     "llama-factory",
     "LLaMA-Factory's trainer_log.jsonl",
-    steps=(
-        _step('"current_steps"', rf'"current_steps": ?{_STEP},.{{0,60}}?"loss": ?[\dN].*"elapsed_time": ?"{_ELAPSED}"'),
-    ),
-    pauses=(
-        _pause("eval", "end", rf'"current_steps": ?{_STEP},.{{0,80}}?"eval_loss": ?\d.*"elapsed_time": ?"{_ELAPSED}"'),
-    ),
+    steps=(_step('"current_steps"', rf'{_PROGRESS}.*"loss": ?"?[\dNI]'),),
+    pauses=(_pause("eval", "end", rf'{_PROGRESS}.*"eval_loss": ?"?[\dNI]'),),
 )
 MS_SWIFT = Framework(
     "ms-swift",

@@ -92,6 +92,11 @@ def test_a_bar_alone_is_no_training_log():
     assert registry.detect(" 10%|█         | 10/100 [00:30<03:00,  2.00s/it]\n".encode()) is None
 
 
+def test_a_log_that_begins_with_a_hosts_adapters_is_a_training_log():
+    lines = (sample("ibstat") + sample("megatron")).decode().splitlines()
+    assert decode(log(*lines)).format == decode(log(*(f"gpu01: {line}" for line in lines))).format == "megatron"
+
+
 def test_primus_gives_the_interval_and_not_the_mean():
     line = "[20260314 10:00:20][rank-7/8][INFO] : iteration 10/ 20 | elapsed time per iteration (ms): 2000.0/2500.0 |"
     decoded = decode(log("using world size: 8, data-parallel size: 8", line, line))

@@ -39,7 +39,7 @@ def _decode(key: str, place: Callable[[Item, Context], Rows], unplaced: str, dat
             # A rejected item is not kept, since its environment may hold secrets.
             try:
                 placed = place(item, context)
-            except ValueError as error:
+            except (ValueError, OverflowError) as error:
                 notes.reject(context, None, f"entry {number} of {key}: {error}")
             except (AttributeError, KeyError, TypeError):
                 notes.reject(context, None, f"entry {number} of {key} lacks a field, or has one of the wrong type")
@@ -51,11 +51,11 @@ def _decode(key: str, place: Callable[[Item, Context], Rows], unplaced: str, dat
     return combine([notes, parse_dicts(PLACEMENTS, rows, context)])
 
 
-def _slurm_number(value: Any) -> Any:
+def _slurm_number(value: Any) -> int | None:
     """Since Slurm 23.02, more and more numbers come as `{"set", "infinite", "number"}`."""
     if isinstance(value, dict):
-        return value["number"] if value.get("set") and not value.get("infinite") else None
-    return value
+        value = value["number"] if value.get("set") and not value.get("infinite") else None
+    return None if value is None else int(value)
 
 
 def _slurm_job(job: Item, _: Context) -> Rows:
@@ -64,7 +64,7 @@ def _slurm_job(job: Item, _: Context) -> Rows:
     # A pending job's start is a forecast.
     if "PENDING" in states or not (start and job.get("nodes")):
         return []
-    name = job["job_id"]
+    name = str(int(job["job_id"]))
     if array := _slurm_number(job.get("array_job_id")):
         name = f"{array}_{_slurm_number(job['array_task_id'])}"
     elif leader := _slurm_number(job.get("het_job_id")):
