@@ -139,7 +139,7 @@ def _send(
     total = Receipt()
     rest = "\nThe files before it were sent, and those after it were not." if len(paths) > 1 else ""
     with Client(url, "INGEST") as client:
-        for piece in read_pieces(paths, settings.decoding_limits, format):
+        for piece in read_pieces(paths, settings.decoding_limits, format, settings.read):
             params = {**names, "name": piece.source, "line_offset": piece.line_offset, "format": piece.format}
             response = client.request("POST", "/api/v1/ingest", params, accept=(400,), content=piece.data)
             answer = client.json_of(response)

@@ -51,7 +51,8 @@ def inspect_files(paths: Sequence[str], context: Context, format: str | None, as
     """Go through every file, even after an unreadable one. Raises InputError at the end if there was one."""
     failures: list[str] = []
     read = 0
-    for file, pieces in read_files(find_files(paths), context.limits, format and registry.named(format).name):
+    format = format and registry.named(format, context.read).name
+    for file, pieces in read_files(find_files(paths), context.limits, format, context.read):
         try:
             summary = _read(pieces, context, as_json)
         except (InputError, PermissionError) as error:

@@ -82,7 +82,7 @@ def _read(path: str, settings: "Settings", job: str | None, device: str | None) 
     context = settings.context(path, utc_now(), job=job, device=device)
     parts, failures = [], []
     files: dict[str, str] = {}
-    for piece in read_pieces([path], context.limits):
+    for piece in read_pieces([path], context.limits, read=context.read):
         with passing_over(piece):
             try:
                 parts.append(piece.decode(context))

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.formats.base import Context, Decoded, Limits, NoTelemetryError
+from tailwatch_pipelines.formats.options import DEFAULT_READ, ReadOptions
 from tailwatch_pipelines.formats.pieces import Piece, cut
 
 __all__ = ["InputFile", "Piece", "decode_files", "find_files", "passing_over", "read_files", "read_pieces"]
@@ -76,14 +77,16 @@ def passing_over(found: Piece | InputFile) -> Iterator[None]:
         print(f"warning: passed over {error}", file=sys.stderr)
 
 
-def read_pieces(paths: Iterable[str | Path], limits: Limits, format: str | None = None) -> Iterator[Piece]:
+def read_pieces(
+    paths: Iterable[str | Path], limits: Limits, format: str | None = None, read: ReadOptions = DEFAULT_READ
+) -> Iterator[Piece]:
     """Read in bounded memory, with progress on a terminal. Decode each piece inside `passing_over(piece)`.
 
     Raises InputError for a named file that is unreadable, and where none of the files is telemetry.
     """
     paths = list(paths)
     pieces = 0
-    for _, file_pieces in read_files(find_files(paths), limits, format):
+    for _, file_pieces in read_files(find_files(paths), limits, format, read):
         for piece in file_pieces:
             pieces += 1
             yield piece
@@ -93,13 +96,13 @@ def read_pieces(paths: Iterable[str | Path], limits: Limits, format: str | None 
 
 def decode_files(paths: Iterable[str | Path], context: Context, format: str | None = None) -> Iterator[Decoded]:
     """`read_pieces`, decoded."""
-    for piece in read_pieces(paths, context.limits, format):
+    for piece in read_pieces(paths, context.limits, format, context.read):
         with passing_over(piece):
             yield piece.decode(context)
 
 
 def read_files(
-    files: list[InputFile], limits: Limits, format: str | None = None
+    files: list[InputFile], limits: Limits, format: str | None = None, read: ReadOptions = DEFAULT_READ
 ) -> Iterator[tuple[InputFile, Iterator[Piece]]]:
     """Each file's pieces apart, for a caller that goes on after an unreadable file."""
     sizes = [file.path.stat().st_size if file.path.is_file() else 0 for file in files]
@@ -121,10 +124,10 @@ def read_files(
             if file.in_folder and _PROSE_OR_CODE.search(file.path.name):
                 raise NoTelemetryError(f"{file.source}: is a document or a script; name it to have it read")
             if str(file.path) == STANDARD_INPUT:
-                yield from cut(sys.stdin.buffer, file.source, limits, format)
+                yield from cut(sys.stdin.buffer, file.source, limits, format, read=read)
                 return
             with file.path.open("rb") as stream:
-                for piece in cut(stream, file.source, limits, format):
+                for piece in cut(stream, file.source, limits, format, read=read):
                     yield replace(piece, in_folder=file.in_folder)
                     progress.update(task, completed=bytes_before + (stream.tell() if stream.seekable() else 0))
 

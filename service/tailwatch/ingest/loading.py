@@ -22,7 +22,7 @@ def load_files(
     """Raises InputError for a file that is unreadable as a whole; what came before it stays stored."""
     total = Receipt()
     context = ingestor.context("", job=job, device=device)
-    for piece in read_pieces(paths, context.limits, format):
+    for piece in read_pieces(paths, context.limits, format, context.read):
         with passing_over(piece):
             decoded = piece.decode(context)
             batch = batch_of(decoded, piece.data, replace(context, source=piece.source))

@@ -1,12 +1,15 @@
 """Each framework's log, as launchers and ranks mangle it, and patterns from the settings."""
 
 import io
+import json
 import re
 
 import pytest
 from pydantic import ValidationError
 from tensorboardX import SummaryWriter
+from typer.testing import CliRunner
 
+from tailwatch.cli.main import app
 from tailwatch.transports.shipping.lines import Reading, standalone
 from tailwatch_pipelines.duplicates import new_rows
 from tailwatch_pipelines.errors import InputError
@@ -159,6 +162,18 @@ def test_a_pattern_from_the_settings_reads_a_new_log():
     decoded = decode(text, options={"step_logs": [OWN]})
     assert (decoded.format, steps(decoded)) == ("acme", [(10, 2, 20), (20, 3, 80)])
     assert reasons(decoded) == [(2, "the step's number or time is not readable")]
+
+
+def test_the_commands_find_a_log_by_the_pattern_in_the_config(tmp_path):
+    (config := tmp_path / "tailwatch.toml").write_text(
+        f"[[read.step_logs]]\nname = 'acme'\npattern = '{OWN['pattern']}'\nunit = 'ms'\n"
+    )
+    (path := tmp_path / "slurm-7.out").write_text(log(f"{stamp(20)}it 10 took 2000"))
+    arguments = [str(path), "--config", str(config), "--json"]
+    row = json.loads(CliRunner().invoke(app, ["inspect", *arguments]).stdout)
+    assert (row["job"], row["seq"], row["duration_us"]) == ("7", 10, 2e6)
+    stored = CliRunner().invoke(app, ["ingest", *arguments, "--data", str(tmp_path / "data")])
+    assert json.loads(stored.stdout)["accepted"] == 1
 
 
 @pytest.mark.parametrize(
