@@ -28,7 +28,7 @@ def records_of(shift):
 
 
 def arrivals(records, start):
-    """Each record's rows with the time at which they are known: a call when it ends, a placement's end when it comes."""
+    """Each row with the time at which it is known: a call when it ends, and a placement's end when it comes."""
     known = {}
     for name, rows in records.items():
         took = pl.col("duration_us").cast(pl.Duration("us")) if "duration_us" in rows.columns else timedelta()
@@ -43,7 +43,7 @@ def arrivals(records, start):
 
 def turn(service, records):
     service.store.append([Batch({name: rows for name, rows in records.items() if rows.height})])
-    service.monitor.catch_up(only=["incidents"])
+    service.monitor.catch_up(only=["derive", "incidents"])
     return service.store.results.overlapping("incidents", Incident)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
+from tailwatch_pipelines.fabric.cabling import Port
 from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.fabric.model import Footprint, Worker
 from tailwatch_pipelines.history import Span, Where, merge_spans
@@ -31,6 +32,7 @@ GPU_METRICS = ("util", "sm_active", "tensor_active", "sm_clock_mhz", "power_w", 
 AVERAGED = ("sm_active", "tensor_active")
 # A fabric up to this size is read whole, once for all jobs. Of a larger one, only what lies round the job.
 SMALL_FABRIC_PORTS = 4096
+SAMPLE_HOSTS = 16
 
 
 def moment(seconds: float) -> datetime:
@@ -51,7 +53,10 @@ class Telemetry:
         limits: EventThresholds,
         tick_seconds: float,
         change_lead_seconds: float,
+        eventful: Callable[[Span], Sequence[Port]] = lambda span: (),
     ) -> None:
+        """`eventful` gives the ports that have events in a span, the gravest first."""
+        self.eventful = eventful
         self.history, self.watermark, self.limits = history, watermark, limits
         self.pause_rule = PauseRule(limits.pause_frame_seconds, tick_seconds)
         self.change_lead_seconds = change_lead_seconds
@@ -166,8 +171,27 @@ class Job:
 
     @cached_property
     def ports(self) -> Signals:
-        small = self.fabric.ports.height <= SMALL_FABRIC_PORTS or not self.footprint.leaves
-        return self.telemetry.ports(self.span, None if small else sorted(self.near))
+        if self.fabric.ports.height <= SMALL_FABRIC_PORTS:
+            return self.telemetry.ports(self.span, None)
+        return self.telemetry.ports(self.span, sorted(self._eventful() if self.is_screened else self.near) or [""])
+
+    @cached_property
+    def is_screened(self) -> bool:
+        """Too many ports lie round the job to read them all, so the events say where to look."""
+        near = sum(len(self.fabric.ends.get(device, ())) for device in self.near)
+        return self.fabric.ports.height > SMALL_FABRIC_PORTS and (
+            near > SMALL_FABRIC_PORTS or not self.footprint.leaves
+        )
+
+    def _eventful(self) -> set[str]:
+        """The devices at both ends of the links that have events, and a few of the job's hosts."""
+        links = [(port, self.fabric.peer(port)) for port in self.telemetry.eventful(self.span)]
+        devices, ports = set(sorted(self.hosts)[:SAMPLE_HOSTS]), 0
+        for ends in ({end[0] for end in link if end} for link in links):
+            if ports < SMALL_FABRIC_PORTS and (ends & self.near or not self.footprint.leaves):
+                ports += sum(len(self.fabric.ends.get(device, ())) for device in ends - devices)
+                devices |= ends
+        return devices
 
     @cached_property
     def gpu_samples(self) -> Signals:

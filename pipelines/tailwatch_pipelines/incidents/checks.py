@@ -81,6 +81,8 @@ def _check_ports(explanation: Explanation, around: Surroundings, during: Flags, 
                 f"{check.cause}: {check.clear} in step with the loss ({'but only ' if blind else ''}checked on {where})"
             )
             (not_checked if blind else explanation.ruled_out).append(note)
+    if job.is_screened:
+        not_checked.append("the job spans too many ports to read: only devices with events were compared with its loss")
     if not job.hosts:
         not_checked.append("the job's hosts are unknown: send placements, or a host with its timings")
     elif not job.footprint.leaves and len(job.hosts) > 1:
@@ -95,5 +97,6 @@ def _blind_spots(around: Surroundings) -> Iterator[str]:
     if leaves and (uncabled := around.job.hosts - around.fabric.ends.keys()):
         yield f"the cabling lacks {listed(uncabled)}, on which the job runs, so a fault there is missed; {advice}"
     reporting = {device for device, _ in around.ports}
+    reporting |= set(around.telemetry.history.names()["device"].unique()) if around.job.is_screened else set()
     if reporting & leaves and (silent := leaves - reporting):
         yield f"the job uses {listed(silent)}, with no counters, so a victim may pass for the origin; {advice}"

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import numpy as np
 
-from tailwatch_pipelines.conditions.telemetry import SMALL_FABRIC_PORTS, Job, Telemetry, moment, span_of
+from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, moment, span_of
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import hangs, peers
 from tailwatch_pipelines.incidents.diagnosis import Context, diagnose
@@ -90,13 +90,9 @@ class Review:
             yield from parts(whole, self._part_seconds(whole))
 
     def _part_seconds(self, slowdown: Slowdown) -> float:
-        """As long as the ports round the job allow."""
-        span = span_of(slowdown.start, slowdown.start + 1).widened(timedelta(seconds=START_SECONDS / 4))
-        job = Job(self._telemetry, slowdown.job, span, span)
-        ports = job.fabric.ports.height
-        if ports > SMALL_FABRIC_PORTS and job.footprint.leaves:
-            ports = sum(len(job.fabric.ends.get(device, ())) for device in job.near)
-        return float(np.clip(METHOD.samples_at_once * USUAL_SAMPLE_SECONDS / max(ports, 1), *METHOD.part_seconds))
+        """As long as the job's size allows, with a collective a second from each rank and its ports' samples."""
+        ranks = self._activity[slowdown.job][1]["ranks_seen"].max()
+        return float(np.clip(METHOD.samples_at_once / (2 * ranks), *METHOD.part_seconds))
 
     def _slow_starts(self, job: str) -> Iterator[Diagnosis]:
         """For each run whose peers show a handicap: its cause, and the baseline that the job would have without it."""

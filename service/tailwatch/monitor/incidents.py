@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 import polars as pl
 
 from tailwatch.monitor.derive import Summary, summarise
+from tailwatch.monitor.events import EVENTS
 from tailwatch.monitor.pieces import HOUR, INSTANT, MINUTE, floor_to
 from tailwatch.monitor.recabling import recabling
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.conditions.telemetry import Telemetry
 from tailwatch_pipelines.history import LATEST, Span, merge_spans
 from tailwatch_pipelines.incidents import grouping
-from tailwatch_pipelines.incidents.results import Diagnosis, Incident
+from tailwatch_pipelines.incidents.results import Diagnosis, Event, Incident
 from tailwatch_pipelines.incidents.review import Review
 from tailwatch_pipelines.incidents.thresholds import METHOD
 from tailwatch_pipelines.records import FLAG, INTEGER, SAMPLE_RECORDS, TEXT, TIME
@@ -68,8 +70,14 @@ def update(tick: Tick) -> None:
             for span in merge_spans(spans)
             if span.start <= tick.watermark
         ]
+        eventful = partial(_eventful, tick)
         telemetry = Telemetry(
-            tick.history, tick.watermark, limits.events, limits.xmit_wait_tick_seconds, limits.change_lead_seconds
+            tick.history,
+            tick.watermark,
+            limits.events,
+            limits.xmit_wait_tick_seconds,
+            limits.change_lead_seconds,
+            eventful,
         )
         for reach in merge_spans(changed, SLOW_PAST):
             reach = Span(max(reach.start, tick.watermark - 3650 * 24 * HOUR), reach.end)
@@ -77,6 +85,12 @@ def update(tick: Tick) -> None:
             activity = _activity(tick, reach, nearby)
             within = [span for span in changed if reach.start < span.end and span.start < reach.end]
             _regroup(tick, nearby, Review(activity, nearby, within, telemetry, limits).diagnoses())
+
+
+def _eventful(tick: Tick, span: Span) -> list[tuple[str, str]]:
+    events = tick.store.results.overlapping(EVENTS, Event, span)
+    events.sort(key=lambda event: (event.start < span.start, not event.harmful, event.start, event.id))
+    return [(event.device, event.port) for event in events if event.port]
 
 
 def _activity(tick: Tick, changed: Span, diagnoses: Sequence[Diagnosis]) -> dict[str, tuple[float, Activity]]:
