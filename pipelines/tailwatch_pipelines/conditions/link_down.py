@@ -34,7 +34,7 @@ def find(around: Surroundings) -> Iterator[Condition]:
     # A flap between two samples leaves only its count, and stalls a job for some seconds while flows time out.
     flaps = np.minimum(around.port_values("link_flaps") * FLAP_SECONDS, 1)
     up = around.port_values("link_up")
-    down = np.maximum(around.gain(np.where(flaps > 0, flaps, np.fmax(1 - up, flaps))), 0)
+    down = np.where(flaps > 0, flaps, np.fmax(1 - up, flaps)) * ~(around.usual(up) == 0)
     carried = np.fmax(around.usual(around.load), around.usual(around.at_peer(around.load)))[:, 0]
     for row in around.strongest(down, 0.02):
         if carried[row] < IDLE_LOAD:

@@ -47,11 +47,18 @@ def _follows(around: Surroundings, condition: Condition, source: Condition) -> b
         return True
     switches = {device for device, _ in source_ends if not around.fabric.is_host(device)}
     reached = not set(ends).isdisjoint(source.victims) or condition.ports[0][0] in switches
+    # A switch with a queue holds back whatever feeds it.
+    reached |= not condition.heat and any(condition.ports[0][0] == device for device, _ in source.victims)
     # A dead link moves traffic to ports that no chain of busier ones need lead to.
     reached |= source.cause == "link_down" and len(switches) == len(source_ends)
     possible = same_link or (condition.may_be_echo and (reached or not around.fabric.ends))
     # A trickle of the same flood is noisier than its seat, and may be sampled at other moments.
-    if possible and 0 < 2 * condition.heat < source.heat:
+    if (
+        possible
+        and condition.may_be_echo
+        and 2 * condition.heat < source.heat
+        and not around.fabric.is_host(condition.ports[0][0])
+    ):
         own, seat = (np.nan_to_num(one.strength) for one in (condition, source))
         return bool(own[seat > seat.max() / 5].sum() > own.sum() / 2)
     return possible and bool(correlation(condition.strength, source.strength, around.seconds) > ALIKE)

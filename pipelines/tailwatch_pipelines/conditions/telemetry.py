@@ -126,7 +126,7 @@ class Job:
 
     @cached_property
     def steps(self) -> pl.DataFrame:
-        columns = ["time", "name", "host", "rank", "duration_us", "compute_us"]
+        columns = ["time", "name", "host", "rank", "duration_us", "compute_us", "gpus"]
         rows = self.telemetry.read("timings", self.span, columns, {"job": [self.name]})
         return rows.filter(pl.col("name").str.to_lowercase() == STEP).with_columns(gpu=pl.lit(None, pl.Int64))
 
@@ -220,4 +220,5 @@ class Job:
         allotted = self.stays.group_by("host").agg(pl.col("gpus").max())["gpus"].sum()
         widest = self.collectives["nranks"].drop_nulls().to_numpy().max(initial=0)
         reporting = self.ranks.height if self.ranks.height > 1 else 0
-        return int(allotted or max(named, widest, reporting, len(self.gpus)))
+        logged = self.steps["gpus"].drop_nulls().to_numpy().max(initial=0)
+        return int(allotted or max(named, logged, widest, reporting, len(self.gpus)))

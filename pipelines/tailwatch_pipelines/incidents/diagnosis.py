@@ -63,8 +63,10 @@ class _Diagnoser:
         healthy[loss.argmax()] = False
         exposure = float(np.median(cells.busy / seconds))
         noise = self.slowdown.noise * min(exposure, 1) / np.sqrt(len(cells) / len(loss))
+        # A job born amid stalls has only known them, but its fastest cells show how steady it can be.
+        noise = min(noise, max(3 * float(np.diff(np.percentile(loss, [5, 30]))[0]), METHOD.least_noise))
         calm = np.abs(np.diff(loss))[healthy[1:] & healthy[:-1]]
-        noise = max(noise, float(np.median(calm)) / 0.95 if len(calm) > 4 else 0)
+        noise = max(noise, float(np.median(calm)) / 0.95 if len(calm) > 4 and self.slowdown.core.start > 3 else 0)
         start, end = cells.start[starts], np.maximum.reduceat(cells.end, starts)
         return merged, Surroundings(telemetry, self.job, start, end, loss, healthy), noise
 
@@ -160,8 +162,7 @@ class _Diagnoser:
             self.limits.least_unexplained_seconds if term.condition.is_change else self.limits.sustained_seconds
         )
         if own[0] < 3 and not self.earlier and (term.condition.may_be_echo or term.condition.ranks):
-            # A job's first steps are uneven, and its traffic is new.
-            least_seconds = METHOD.warm_up_seconds / 4
+            least_seconds = METHOD.warm_up_seconds
         if rise < least or seconds.sum() < least_seconds:
             return False
         if not term.condition.ranks:
@@ -210,11 +211,11 @@ class _Diagnoser:
             seconds = (cells.end - cells.start)[span]
             own = seconds[~explained[span] & (rise[span] > least / 2)]
             if (
-                (len(before) >= 3 or seconds.sum() > METHOD.warm_up_seconds)
+                len(before) >= 3
                 and len(own) >= METHOD.unexplained_cells
                 and seconds.sum() >= limits.least_unexplained_seconds * (1.5 if rise[span].mean() < 2 * least else 1)
                 and own.sum() >= min(seconds.sum() / 4, 600)
-                and rise[span].mean() - (max(np.percentile(before, 25), 0) if len(before) >= 3 else 0) >= least
+                and rise[span].mean() - max(np.percentile(before, 25), 0) >= least
                 and rise[span].sum() > limits.rise_sigmas * 1.5 * slowdown.noise * np.sqrt(len(seconds))
             ):
                 yield span

@@ -88,7 +88,10 @@ def of_doubts(terms: Sequence[Term]) -> Explanation:
         if term.condition and term.confidence < METHOD.least_confidence
         for one in [term.condition, *term.rivals[:2]]
     ]
-    return Explanation(evidence=doubts)
+    return Explanation(
+        evidence=doubts,
+        doubts=[term.condition.key for term in terms if term.condition and term.confidence < METHOD.least_confidence],
+    )
 
 
 def moving_straggler(around: Surroundings, during: Flags, transfers: Reals | None) -> Explanation | None:

@@ -217,18 +217,27 @@ class Fit:
         pairs = [[mean_around(one[near], width) for one in (term.loss, self._loss - others)] for width in widths]
         term.correlation = max(float(correlation(fitted, seen, weights[near])) for fitted, seen in pairs)
         spread = float(term.loss[near].std())
-        if spread * np.sqrt(near.sum()) < METHOD.least_sigmas * self._noise or not self._steps_agree(
-            term, instead_of, known
-        ):
+        if spread * np.sqrt(near.sum()) < METHOD.least_sigmas * self._noise:
+            return 0
+        turns_agree = self._turns_agree(term, self._loss - others)
+        if not (self._steps_agree(term, instead_of, known) or turns_agree):
             return 0
         best_possible = spread / np.hypot(spread, self._noise / np.sqrt(max(widths)))
         best = METHOD.amid_another if term.condition.is_change and self._is_amid(term, instead_of) else 1
         if len(term.steps) < 2 and (term.condition.may_be_echo or term.condition.is_change):
             # Until it has ended, its course is all the evidence there is.
             best *= min(term.correlation / best_possible / METHOD.full_agreement_so_far, 1) ** 2
+        worst = METHOD.full_agreement * best * (turns_agree and not term.condition.may_be_echo)
         return float(
-            np.interp(term.correlation / best_possible, [METHOD.no_agreement, METHOD.full_agreement], [0, best])
+            np.interp(term.correlation / best_possible, [METHOD.no_agreement, METHOD.full_agreement], [worst, best])
         )
+
+    def _turns_agree(self, term: Term, loss: Reals) -> bool:
+        """A port's condition that comes and goes, with the loss following its turns beyond chance."""
+        if not (term.condition and term.condition.ports) or (np.diff(np.flatnonzero(term.present)) > 1).sum() < 2:
+            return False
+        followed = correlation(term.shapes[:, term.joined], loss[term.joined], self._weights[term.joined]).max()
+        return bool(followed > METHOD.least_sigmas / np.sqrt(term.joined.sum()))
 
     def _is_amid(self, term: Term, instead_of: Term) -> bool:
         busy = np.logical_or.reduce([one.joined & (one is not instead_of) for one in self.terms if one.condition])
@@ -236,19 +245,19 @@ class Fit:
 
     def _steps_agree(self, term: Term, instead_of: Term, known: Flags) -> bool:
         """The loss must rise where the condition begins, and fall where it ends. A job waits for its slowest part, so
-        another fault can hide such a step. The background could make up for one, and is left out."""
+        another fault can hide such a step, as can a checkpoint. The background could make up for one, and is left out."""
         assert term.condition
         around, present = self._around, np.flatnonzero(term.present)
         others = self._fitted(without=instead_of, conditions_only=True)
         # Of a condition that comes and goes, a few turns are taken together.
         rests = around.start[present[1:]] - around.end[present[:-1]]
         seconds = max(EDGE_SECONDS, 2 * rests[rests < METHOD.recurring_seconds].max(initial=0))
+        is_soft = (
+            term.condition.may_be_echo
+            or term.condition.is_change
+            or (bool(term.condition.ranks) and not term.condition.slows_compute)
+        )
         term.steps, hidden, plain = {}, 0, 0
-        # Many turns that each show in the loss are many steps.
-        if (np.diff(present) > 1).sum() >= 4 and not term.condition.ranks:
-            own = (self._loss - others)[term.joined]
-            if correlation(term.shapes[:, term.joined], own).max() > 4 / np.sqrt(len(own)):
-                return True
         for name, cell, side in (("began", present[0], -1), ("ended", present[-1], 1)):
             outside, inside = (self._beside(cell + way * (way == side), way, known, seconds) for way in (side, -side))
             weights = around.seconds * (
@@ -260,13 +269,17 @@ class Fit:
             is_crowded = others[outside | inside].mean() > PRESENT * expected
             if step + self._noise * np.sqrt(np.square(weights).sum()) >= METHOD.least_step * expected:
                 term.steps[name], plain = step / expected, plain + (not is_crowded)
-            elif is_crowded:
+            elif is_crowded or (
+                term.prior >= METHOD.plain and not is_soft and term.correlation > METHOD.full_agreement
+            ):
                 hidden += 1
             else:
                 return False
         # A change has no symptom of its own, so it must show a step. What begins amid another fault may only be a
         # bend in that one's course, unless it is a broken part or shows both its steps.
-        if (term.condition.is_change and not plain) or (term.condition.may_be_echo and self._is_amid(term, instead_of)):
+        if (term.condition.is_change and not plain) or (
+            is_soft and not term.condition.is_change and self._is_amid(term, instead_of)
+        ):
             return len(term.steps) == 2
         return bool(term.steps) or not hidden or (term.prior >= 0.95 and not term.condition.ranks)
 

@@ -47,6 +47,8 @@ def _belong_together(one: Diagnosis, other: Diagnosis, gap: timedelta) -> bool:
     key, other_key = one.explanation.key, other.explanation.key
     if key == other_key and (key or one.job == other.job):
         return True
+    if other_key in one.explanation.doubts:
+        return True
     if one.job == other.job:
         return False
     if key is None:

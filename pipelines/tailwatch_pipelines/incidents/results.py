@@ -98,6 +98,8 @@ class Explanation(BaseModel):
     cause: Cause = "unexplained"
     # The same for every job that it slows. Null if it is unexplained.
     key: str | None = None
+    # The keys of what may be the cause, but is not sure enough to name.
+    doubts: list[str] = []
     confidence: float = 0
     headline: str = ""
     culprits: list[Culprit] = []

@@ -85,8 +85,8 @@ class Method:
     surroundings_seconds: float = 600
     # A job that speeds up within this time of its start may have been born inside a fault.
     slow_start_seconds: float = 2700
-    # A slow start with no cause is a warm-up, unless it lasts longer than this.
-    warm_up_seconds: float = 480
+    # A job's first steps are uneven and its traffic is new, for about this long.
+    warm_up_seconds: float = 120
     # Time in collectives must rise this many times as much as steps must, and cost this share of the job's time.
     collective_scale: float = 2
     least_loss: float = 0.015

@@ -37,6 +37,9 @@ def _is_about(alert: Alert, incident: Incident) -> bool:
 def _alert(id: str, incident: Incident) -> Alert:
     origins = [culprit for culprit in incident.culprits if culprit.role == "origin" and culprit.device]
     confidence = f" Confidence in the cause: {incident.confidence:.0%}." if incident.confidence else ""
+    uncounted = f", with one GPU counted for {listed(incident.gpus_unknown)}, whose size is unknown" * bool(
+        incident.gpus_unknown
+    )
     alert = Alert(
         id=id,
         kind="incident",
@@ -44,7 +47,7 @@ def _alert(id: str, incident: Incident) -> Alert:
         severity="critical",
         start=incident.start,
         title=incident.summary or f"{listed(incident.jobs)}: {incident.cause}",
-        summary=f"It has cost {cost(incident.lost_gpu_seconds)}.{confidence}",
+        summary=f"It has cost {cost(incident.lost_gpu_seconds)}{uncounted}.{confidence}",
         cause=incident.cause,
         evidence=abridged([evidence.summary for evidence in incident.evidence]),
         runbook=_next_steps(incident.cause),

@@ -100,12 +100,15 @@ def _print_incident(incident: "Incident") -> None:
     from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 
     say(f"{incident.cause}: {incident.summary}" if incident.summary else incident.cause, "bold red")
-    hours = incident.lost_gpu_seconds / 3600
+    hours, least = (
+        incident.lost_gpu_seconds / 3600,
+        "the GPU count is unknown; for each GPU, " * bool(incident.gpus_unknown),
+    )
     lines = [
         ("id", incident.id),
         ("when", _period(incident.start, incident.end)),
         ("jobs", ", ".join(incident.jobs)),
-        ("cost", f"{incident.lost_gpu_seconds:,.0f} GPU-seconds ({hours:,.2f} GPU-hours)"),
+        ("cost", f"{least}{incident.lost_gpu_seconds:,.0f} GPU-seconds ({hours:,.2f} GPU-hours)"),
         ("confidence", f"{incident.confidence:.0%}"),
         *((culprit.role, _place(culprit)) for culprit in incident.culprits),
         *(("evidence", evidence.summary) for evidence in incident.evidence),
