@@ -132,3 +132,13 @@ def test_benchmark_rows_and_guessed_times_are_not_production():
     assert incidents_of({"collectives": rows})
     assert incidents_of({"collectives": rows.with_columns(run=pl.lit("nccl-tests"))}) == []
     assert incidents_of({"collectives": rows.with_columns(time_guessed=True)}) == []
+
+
+@pytest.mark.parametrize("cause", ["pfc_storm", "link_down", "congestion"])
+def test_on_a_large_fabric_the_events_say_which_ports_to_read(monkeypatch, cause):
+    monkeypatch.setattr("tailwatch_pipelines.conditions.telemetry.SMALL_FABRIC_PORTS", 40)
+    planted = fault(cause, 200, 320)
+    simulator, records = simulate(planted, fabric=RAILS, seconds=380)
+    (incident,) = incidents_of(records)
+    assert (incident.cause, origin(incident) in simulator.culprits(planted)) == (cause, True)
+    assert any("only devices with events" in note for note in incident.not_checked)

@@ -8,7 +8,7 @@ import pytest
 from tailwatch.demo.simulator import Fault
 from tailwatch_pipelines.incidents import review
 from tests.incidents.clusters import at, events_in, events_of, feed, incidents_of, seconds_of, simulate
-from tests.support.service import open_service
+from tests.support.service import open_service, store_records
 
 
 def cut(records, start, end):
@@ -133,3 +133,13 @@ def test_working_through_large_frames_in_shares_changes_no_result(monkeypatch):
     monkeypatch.setattr("tailwatch_pipelines.executor.ROWS_A_SHARE", 300)
     assert whole[0]
     assert (incidents_of(records), events_of(records)) == whole
+
+
+def test_an_open_incident_of_an_earlier_release_goes_on_under_its_id_or_is_ended(records, one_pass, service):
+    """Such a store has samples and incidents, but neither activity nor diagnoses."""
+    store_records(service, cut(records, 0, 300) | {name: records[name] for name in ("links", "placements")})
+    service.store.journal.advance("incidents", service.store.journal.goal(service.store.watermark))
+    old = one_pass[0][0].model_copy(update={"id": "old", "end": None, "last_seen": at(295), "intervals": []})
+    service.store.results.put("incidents", [old, old.model_copy(update={"id": "gone", "jobs": ["other"]})])
+    found = {one.id: (seconds_of(one.end), bool(one.intervals)) for one in feed(service, cut(records, 300, 330))}
+    assert found == {"old": (None, True), "gone": (295, False)}

@@ -8,7 +8,7 @@ from tailwatch.store.summaries import Summaries
 from tailwatch_pipelines.history import ALWAYS
 from tailwatch_pipelines.reports.accept.budgets import port_rates
 from tailwatch_pipelines.signals.ports import port_signals, whole_ports
-from tests.incidents.clusters import at, events_in, feed
+from tests.incidents.clusters import at, during, events_in, feed, port, ring, stack
 from tests.support.service import client_of
 
 # All in one minute, so that an event's value is the whole of its counter's increase.
@@ -69,3 +69,11 @@ def test_events_series_and_accept_find_the_same_totals(service, monkeypatch, see
     events = pl.DataFrame([vars(event) for event in events_in(service)], infer_schema_length=None)
     listed = events.filter(kind="link_flap").rename({"value": "link_flaps"})
     assert dict(whole_ports(listed, ["link_flaps"])["port", "link_flaps"].rows()) == flaps
+
+
+@pytest.mark.parametrize("queues", FLAP_QUEUES)
+def test_an_incident_s_evidence_finds_the_same_total(service, queues):
+    flaps = [port("c", "mlx5_0", 400, queue=queue, link_flaps=during(150, 270, 0.3)) for queue in queues]
+    collectives = ring("abcd", 400, transfer=during(150, 270, 0.8, 0.2))
+    (incident,) = feed(service, {"ports": stack(*flaps), "collectives": collectives})
+    assert "flapped about 36 times" in incident.evidence[0].summary

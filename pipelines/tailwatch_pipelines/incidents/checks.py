@@ -41,13 +41,14 @@ def add_checks(
     if transfers is not None and mean_of(transfers[during]) < METHOD.least_waiting / 2 * around.loss[during].mean():
         ruled_out.append("the network: once all ranks had arrived, transfers were as fast as before")
     else:
-        suspected = {one.cause for term in fit.terms if term.condition for one in [term.condition, *term.rivals]}
+        suspected = {one.cause for term in fit.terms for one in [term.condition, *term.rivals]}
         _check_ports(explanation, around, during, suspected)
     ruled_out += [
         f"coincidence: {term.condition.summary}, but the loss did not come and go with it"
-        for term in fit.rejected[:3]
-        if term.condition and term.condition.key != explanation.key
-    ]
+        for term in fit.rejected
+        # Ranks differ a little all the time, which is no news.
+        if term.condition.key != explanation.key and not term.condition.ranks
+    ][:3]
     if not job.gpus:
         not_checked.append("no GPU telemetry: a throttled GPU or a starved host shows only in collectives")
     elif not around.activity_metric:

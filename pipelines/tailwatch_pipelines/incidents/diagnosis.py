@@ -10,8 +10,9 @@ from tailwatch_pipelines.conditions.registry import find_conditions
 from tailwatch_pipelines.conditions.surroundings import Surroundings
 from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, moment, span_of
 from tailwatch_pipelines.incidents import evidence
+from tailwatch_pipelines.incidents.agreement import Term
 from tailwatch_pipelines.incidents.checks import add_checks
-from tailwatch_pipelines.incidents.fit import Fit, Term
+from tailwatch_pipelines.incidents.fit import Fit
 from tailwatch_pipelines.incidents.results import Diagnosis, Explanation, Interval
 from tailwatch_pipelines.incidents.slowdowns import Slowdown, best_stretch, scale_of, stretches
 from tailwatch_pipelines.incidents.thresholds import METHOD, IncidentThresholds
@@ -44,6 +45,8 @@ class _Diagnoser:
         self.job = Job(context.telemetry, slowdown.job, whole, core)
         self.in_core = np.zeros(len(cells), np.bool_)
         self.in_core[slowdown.core] = True
+        # The loss that goes on all through, where there is no healthy time to compare with.
+        self.floor = 0.0
         self.merged, self.around, self.noise = self._surroundings()
 
     def _surroundings(self) -> tuple[Integers, Surroundings, float]:
@@ -59,7 +62,7 @@ class _Diagnoser:
         if healthy.sum() < min(3, len(loss) / 4):
             # With no healthy time at hand, only what comes on top of the least loss can be told.
             healthy = loss <= np.percentile(loss, 25)
-            loss = loss - loss[healthy].mean()
+            loss, self.floor = loss - loss[healthy].mean(), max(loss[healthy].mean(), 0) if self.earlier else 0
         healthy[loss.argmax()] = False
         exposure = float(np.median(cells.busy / seconds))
         noise = self.slowdown.noise * min(exposure, 1) / np.sqrt(len(cells) / len(loss))
@@ -79,9 +82,11 @@ class _Diagnoser:
         named = [term for term in fit.terms if term.confidence >= METHOD.least_confidence]
         weights = np.array([self._weights(term) for term in named]).reshape(-1, len(self.loss))
         explained = weights.sum(axis=0) > 0
-        # A box that reaches well beyond the conditions is a loss of its own. One within them is their true shape.
-        boxes = [term.loss[self.merged] for term in fit.terms if term not in named]
-        other = sum((box for box in boxes if box[~explained].sum() > box.sum() / 5), np.zeros(len(self.loss)))
+        # A loss that reaches well beyond the named conditions is one of its own. One within them is their true shape.
+        unnamed = [
+            one[self.merged] for one in (fit.background, *(term.loss for term in fit.terms if term not in named))
+        ]
+        other = self.floor + sum(one for one in unnamed if one[~explained].sum() > one.sum() / 5)
         shares = weights / np.maximum(weights.sum(axis=0) + other, 1e-12)
         for term, share in zip(named, shares, strict=True):
             for spans in self._visits(stretches(self.slowdown.cells, share > 0)):
@@ -112,8 +117,6 @@ class _Diagnoser:
 
     def _is_contradicted(self, term: Term, fit: Fit) -> bool:
         """A fault makes GPUs wait, and one in the network makes transfers slow."""
-        if term.condition is None:
-            return False
         if (
             not term.condition.slows_compute
             and self._share_in(self.around.gpu_waiting, term, fit) < METHOD.least_waiting
@@ -133,13 +136,13 @@ class _Diagnoser:
         known = ~np.isnan(series) if series is not None else np.zeros(0, np.bool_)
         if series is None or term.present[known].sum() < 2:
             return 1
-        losses = np.column_stack([np.ones(known.sum()), *(one.loss[known] for one in fit.terms)])
+        losses = np.column_stack([*(one.loss for one in fit.terms), fit.background, np.ones(len(known))])[known]
         shares = np.linalg.lstsq(losses, series[known])[0]
         error = (series[known] - losses @ shares).std() / max(term.loss[known].std() * np.sqrt(known.sum()), 1e-9)
-        return float(shares[1 + fit.terms.index(term)] + 2 * error)
+        return float(shares[fit.terms.index(term)] + 2 * error)
 
     def _rise(self, share: Reals, spans: list[slice]) -> float:
-        """Of what is watched, over the slowest few cells in a row that this share is of."""
+        """By how much this share slows the job. A gradual fault is judged by its second half."""
         cells = np.concatenate([np.arange(span.start, span.stop) for span in spans])
         rise = ((self.slowdown.cells.watched / self.slowdown.usual - 1) * share)[cells]
         return float(max(rise.mean(), rise[len(rise) // 2 :].mean() if len(rise) > 12 else 0))
@@ -157,7 +160,6 @@ class _Diagnoser:
             np.interp(term.confidence, [0.6, 0.8], [self.limits.least_unexplained_rise, self.limits.least_rise])
         )
         least, rise = least * scale_of(cells), self._rise(share, spans) * fitted
-        assert term.condition
         least_seconds = (
             self.limits.least_unexplained_seconds if term.condition.is_change else self.limits.sustained_seconds
         )
@@ -179,8 +181,7 @@ class _Diagnoser:
 
     def _is_sharing(self, term: Term, share: Reals, spans: list[slice]) -> bool:
         """Jobs that share links slow each other a little whenever one starts or changes its mix. That is no fault."""
-        crowded = term.condition is not None and term.condition.heat > 0
-        return crowded and self._is_crowding(share, spans)
+        return term.condition.heat > 0 and self._is_crowding(share, spans)
 
     def _is_crowding(self, share: Reals, spans: list[slice]) -> bool:
         onset = float(self.slowdown.cells.start[spans[0].start])

@@ -10,7 +10,7 @@ from tailwatch_pipelines.conditions.stragglers import ACTIVITY
 from tailwatch_pipelines.conditions.surroundings import Condition, Rank, Surroundings
 from tailwatch_pipelines.conditions.telemetry import PAUSE_COUNTERS, Job, moment
 from tailwatch_pipelines.fabric.cabling import Port
-from tailwatch_pipelines.incidents.fit import Term
+from tailwatch_pipelines.incidents.agreement import Term
 from tailwatch_pipelines.incidents.results import Correlation, Culprit, Evidence, Explanation, Hop, Series
 from tailwatch_pipelines.incidents.slowdowns import Slowdown
 from tailwatch_pipelines.incidents.thresholds import METHOD
@@ -62,7 +62,6 @@ def _place(condition: Condition) -> str:
 
 
 def of_term(term: Term, around: Surroundings) -> Explanation:
-    assert term.condition
     condition, explanation = term.condition, of_condition(term.condition, around.job, term.confidence)
     kind: Literal["network", "gpu"] = "gpu" if condition.ranks else "network"
     name = f"{_place(condition)}: {condition.signal}" if _place(condition) else f"{condition.signal} changed"
@@ -82,16 +81,13 @@ def of_term(term: Term, around: Surroundings) -> Explanation:
 
 
 def of_doubts(terms: Sequence[Term]) -> Explanation:
-    doubts = [
+    doubted = [term for term in terms if term.confidence < METHOD.least_confidence]
+    notes = [
         Evidence(summary=f"Not enough to accuse, at a confidence of {term.confidence:.0%}: {one.summary}")
-        for term in terms
-        if term.condition and term.confidence < METHOD.least_confidence
+        for term in doubted
         for one in [term.condition, *term.rivals[:2]]
     ]
-    return Explanation(
-        evidence=doubts,
-        doubts=[term.condition.key for term in terms if term.condition and term.confidence < METHOD.least_confidence],
-    )
+    return Explanation(evidence=notes, doubts=[term.condition.key for term in doubted])
 
 
 def moving_straggler(around: Surroundings, during: Flags, transfers: Reals | None) -> Explanation | None:

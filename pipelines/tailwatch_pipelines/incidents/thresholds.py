@@ -102,6 +102,8 @@ class Method:
     full_agreement_so_far: float = 0.95
     # Where it begins or ends, the loss must move by this share of what the fit expects.
     least_step: float = 0.45
+    # From this prior on a condition is a broken part, which stands even where other faults hide its steps.
+    broken_part: float = 0.95
     # The most that a change can agree when another fault lasts all through it.
     amid_another: float = 0.8
     # The confidence's factor while 0, 1, 2 or more samples show a condition, and one that may be

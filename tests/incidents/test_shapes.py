@@ -1,0 +1,136 @@
+"""Faults of every shape in time, seen through a step log, counters and DCGM alone."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.incidents.clusters import at, during, gpu, incidents_of, links, origin, port, seconds_of, stack
+
+HOSTS = ["a", "b", "c", "d"]
+STAR = links(*((host, "mlx5_0", "leaf", f"to-{host}") for host in HOSTS))
+PLACED = pl.DataFrame({"job": "train", "host": HOSTS, "start": at(0), "gpus": 8})
+
+
+def log(seconds, step, *, start=0, every=1, work=lambda _: None):
+    """A row for each `every` steps, with their mean. `step` gives a step's length from its time."""
+    random, time, rows = np.random.default_rng(0), start, []
+    while time < seconds:
+        began = time
+        for _ in range(every):
+            time += step(time) * random.lognormal(0, 0.01)
+        mean = (time - began) / every
+        rows.append((at(time - mean), every * (len(rows) + 1), mean * 1e6, work(began)))
+    schema = {"time": None, "seq": None, "duration_us": None, "work": pl.Float64}
+    return pl.DataFrame(rows, schema, orient="row").with_columns(job=pl.lit("train"), name=pl.lit("step"))
+
+
+def counters(seconds, every=30, **of_c):
+    return stack(
+        *(port(host, "mlx5_0", seconds, every=every, tx_bytes=5e9, **of_c if host == "c" else {}) for host in HOSTS)
+    )
+
+
+def cluster(timings, **others):
+    return incidents_of({"timings": timings, "placements": PLACED, "links": STAR, **others})
+
+
+def dcgm(seconds, **metrics):
+    """Each metric is a function of the host and the time."""
+    return stack(
+        *(
+            gpu(host, 0, seconds, every=30, **{name: lambda t, h=host, f=of: f(h, t) for name, of in metrics.items()})
+            for host in HOSTS
+        )
+    )
+
+
+def test_a_fault_that_comes_and_goes_is_one_incident_with_an_interval_for_each_turn():
+    def on(time):
+        return 600 <= time < 1800 and time % 300 < 120
+
+    ports = counters(2400, pause_tx_us=lambda time: 4e5 * on(time))
+    (incident,) = cluster(log(2400, lambda time: 3 if on(time) else 2), ports=ports)
+    assert (incident.cause, origin(incident)) == ("pfc_storm", ("c", "mlx5_0"))
+    assert [seconds_of(one.start) for one in incident.intervals] == pytest.approx([600, 900, 1200, 1500], abs=10)
+    assert incident.lost_gpu_seconds == pytest.approx(4 * 40 * 32, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("start", "end"), [(900, 1100), (300, 1000), (600, 900)], ids=["inside", "earlier", "ends early"]
+)
+def test_a_coincidence_is_unexplained(start, end):
+    ports = counters(2400, crc_errors=during(start, end, 500))
+    (incident,) = cluster(log(2400, during(600, 1500, 3, 2)), ports=ports)
+    assert (incident.cause, incident.culprits) == ("unexplained", [])
+
+
+def test_the_same_errors_are_the_cause_when_they_agree_in_time():
+    (incident,) = cluster(log(2400, during(600, 1500, 3, 2)), ports=counters(2400, crc_errors=during(600, 1500, 500)))
+    assert (incident.cause, origin(incident)) == ("link_errors", ("c", "mlx5_0"))
+    assert incident.confidence > 0.85
+    assert float(incident.evidence[0].summary.split("counted ")[1].split()[0]) == pytest.approx(500, rel=0.01)
+
+
+def test_a_job_born_in_a_storm_shows_it_by_speeding_up():
+    ports = counters(1800, pause_tx_us=during(100, 900, 4e5))
+    (incident,) = cluster(log(1800, during(0, 900, 3, 2), start=300), ports=ports)
+    assert (incident.cause, seconds_of(incident.start)) == ("pfc_storm", pytest.approx(300, abs=5))
+    assert incident.lost_gpu_seconds == pytest.approx(200 * 32, rel=0.05)
+
+
+def test_a_sparse_log_is_priced_over_every_step_and_an_unknown_gpu_count_is_said():
+    timings = log(20_000, during(10_000, 13_000, 3, 2), every=100)
+    (known,), (unknown,) = cluster(timings), incidents_of({"timings": timings})
+    assert (known.lost_gpu_seconds, known.gpus_unknown) == (pytest.approx(1000 * 32, rel=0.05), [])
+    assert (unknown.lost_gpu_seconds, unknown.gpus_unknown) == (pytest.approx(1000, rel=0.05), ["train"])
+    assert any("GPU count" in note for note in unknown.not_checked)
+
+
+def test_drift_lone_spikes_and_a_larger_batch_are_no_incident():
+    assert cluster(log(10_800, lambda time: 2 + 0.06 * np.sin(time / 860) + 40 * (time % 1500 < 2))) == []
+    assert cluster(log(1200, during(600, 1300, 3, 2), work=during(600, 1300, 768, 512))) == []
+
+
+@pytest.mark.parametrize(("activity", "incidents"), [(0.8, 0), (0.55, 1)])
+def test_gpu_activity_that_holds_while_steps_lengthen_is_more_work(activity, incidents):
+    gpus = dcgm(1800, util=lambda *_: 1.0, sm_active=lambda _, time: activity if 600 < time <= 1200 else 0.8)
+    assert len(cluster(log(1800, during(600, 1200, 3, 2)), gpus=gpus)) == incidents
+
+
+@pytest.mark.parametrize(
+    ("metric", "usual", "own", "peers"),
+    [("sm_active", 0.8, 0.85, 0.53), ("util", 1.0, 0.65, 1.0), ("sm_clock_mhz", 1980.0, 1200.0, 1980.0)],
+)
+def test_dcgm_alone_names_the_host_that_computes_idles_or_throttles(metric, usual, own, peers):
+    gpus = dcgm(1800, **{metric: lambda host, time: (own if host == "b" else peers) if 600 < time <= 1200 else usual})
+    (incident,) = cluster(log(1800, during(600, 1200, 3, 2)), gpus=gpus)
+    assert (incident.cause, origin(incident)) == ("straggler", ("b", None))
+    assert any("no SM or tensor activity" in note for note in incident.not_checked) == (metric != "sm_active")
+
+
+@pytest.mark.parametrize(("since", "culprits"), [(600, ["d"]), (-1, [])], ids=["new", "old"])
+def test_in_a_hang_only_a_new_xid_names_a_gpu(since, culprits):
+    gpus = dcgm(
+        900,
+        util=lambda *_: 1.0,
+        sm_active=lambda _, time: 0.8 if time <= 600 else 0.1,
+        xid=lambda host, time: 109 * (host == "d" and time > since),
+    )
+    (incident,) = cluster(log(600, lambda _: 2), gpus=gpus)
+    assert (incident.cause, [one.device for one in incident.culprits]) == ("hang", culprits)
+
+
+@pytest.mark.parametrize(("changed", "cause"), [(600, "change"), (1000, "unexplained")])
+def test_a_setting_is_the_cause_only_if_the_loss_steps_up_with_it(changed, cause):
+    settings = pl.DataFrame({"time": [at(0), at(changed)], "device": "a", "key": "driver", "value": ["550", "560"]})
+    (incident,) = cluster(log(1500, during(600, 9999, 3, 2)), settings=settings)
+    assert incident.cause == cause
+
+
+def test_the_links_of_a_dead_spine_are_one_fault():
+    uplinks = [(f"leaf-{host}", f"up{n}", f"spine{n}", host) for host in HOSTS for n in (0, 1)]
+    cabling = links(*uplinks, *((host, "mlx5_0", f"leaf-{host}", "down") for host in HOSTS))
+    up = {"up0": during(600, 1200, 0, 1), "up1": lambda _: 1}
+    ports = stack(*(port(leaf, name, 1800, gauges={"link_up": up[name]}) for leaf, name, _, _ in uplinks))
+    (incident,) = cluster(log(1800, during(600, 1200, 3, 2)), ports=ports, links=cabling)
+    assert (incident.cause, {one.device for one in incident.culprits}) == ("link_down", {"spine0"})
