@@ -134,3 +134,14 @@ def test_the_links_of_a_dead_spine_are_one_fault():
     ports = stack(*(port(leaf, name, 1800, gauges={"link_up": up[name]}) for leaf, name, _, _ in uplinks))
     (incident,) = cluster(log(1800, during(600, 1200, 3, 2)), ports=ports, links=cabling)
     assert (incident.cause, {one.device for one in incident.culprits}) == ("link_down", {"spine0"})
+
+
+@pytest.mark.parametrize("last_seconds", [180, 4000])
+def test_a_log_that_ends_on_one_very_long_step_is_no_incident(last_seconds):
+    assert cluster(log(601, during(598, 9999, last_seconds, 2))) == []
+
+
+def test_a_slowdown_ends_with_its_placement_though_no_sample_follows():
+    timings = log(900, during(600, 9999, 3, 2))
+    (running,), (ended,) = cluster(timings), cluster(timings, placements=PLACED.with_columns(end=at(905)))
+    assert (running.end, seconds_of(ended.end)) == (None, pytest.approx(900, abs=4))

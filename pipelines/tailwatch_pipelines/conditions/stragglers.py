@@ -72,6 +72,6 @@ def _idles(around: Surroundings) -> Iterator[Condition]:
     # Utilisation is read over a moment, so a host's GPUs together say more than one.
     hosts = sorted({host for host, _ in gpus})
     by_host = np.array([mean_of(idle[[host == own for own, _ in gpus]], axis=0) for host in hosts])
-    what = "was idle for {:.0%} of the time more than its peers, which spun in collectives"
+    what = "sat idle for {:.0%} of the time while its peers spun in collectives"
     yield from _witness(around, [Rank(host) for host in hosts], by_host, 0.93, "time idle", what, 3)
     yield from _witness(around, [Rank(*gpu) for gpu in gpus], idle, 0.9, "time idle", what, 3)

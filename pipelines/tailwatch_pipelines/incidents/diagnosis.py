@@ -17,6 +17,7 @@ from tailwatch_pipelines.incidents.results import Diagnosis, Explanation, Interv
 from tailwatch_pipelines.incidents.slowdowns import Slowdown, best_stretch, scale_of, stretches
 from tailwatch_pipelines.incidents.thresholds import METHOD, IncidentThresholds
 from tailwatch_pipelines.signals.jobs import BUCKET_SECONDS
+from tailwatch_pipelines.signals.pace import UNSTEADY
 from tailwatch_pipelines.signals.samples import Flags, Integers, Reals, changes
 from tailwatch_pipelines.signals.tracks import mean_around, mean_of, median_of
 
@@ -76,6 +77,9 @@ class _Diagnoser:
     def diagnoses(self) -> Iterator[Diagnosis]:
         fit, banned = None, set()
         conditions = find_conditions(self.around) if self.around.healthy.any() else []
+        if self.slowdown.cells.measure == "collectives" and self.slowdown.noise > UNSTEADY:
+            # The cells are not whole steps, so ranks differ in them merely by where in a step they are.
+            conditions = [condition for condition in conditions if not condition.ranks or condition.slows_compute]
         while fit is None or (banned := {id(term.condition) for term in fit.terms if self._is_contradicted(term, fit)}):
             conditions = [condition for condition in conditions if id(condition) not in banned]
             fit = Fit(self.around, self.noise, conditions)
@@ -160,6 +164,9 @@ class _Diagnoser:
             np.interp(term.confidence, [0.6, 0.8], [self.limits.least_unexplained_rise, self.limits.least_rise])
         )
         least, rise = least * scale_of(cells), self._rise(share, spans) * fitted
+        if term.condition.is_change and cells.measure == "collectives":
+            # Neighbours move a job's collectives by as much, and a change has no symptom to tell it from them.
+            least = self.limits.least_crowding_rise
         least_seconds = (
             self.limits.least_unexplained_seconds if term.condition.is_change else self.limits.sustained_seconds
         )

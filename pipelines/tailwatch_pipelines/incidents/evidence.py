@@ -67,7 +67,9 @@ def of_term(term: Term, around: Surroundings) -> Explanation:
     name = f"{_place(condition)}: {condition.signal}" if _place(condition) else f"{condition.signal} changed"
     explanation.evidence[0].series = [series_of(around, name, kind, condition.unit, condition.strength)]
     explanation.evidence += [Evidence(summary=witness.summary) for witness in term.witnesses]
-    steps = [f"where it {edge}, the loss moved by {share:.0%} of its size" for edge, share in term.steps.items()]
+    steps = [
+        f"where it {edge}, the loss moved by {share:.0%} of what was expected" for edge, share in term.steps.items()
+    ]
     agreement = f"The loss of {around.job.name} follows it with a correlation of {term.correlation:.2f}"
     explanation.evidence.append(Evidence(summary="; ".join([agreement, *steps])))
     for rival in term.rivals[:3]:
@@ -110,9 +112,12 @@ def moving_straggler(around: Surroundings, during: Flags, transfers: Reals | Non
 
 def of_loss(slowdown: Slowdown, own: Integers, around: Surroundings, during: Flags) -> list[Evidence]:
     cells, job = slowdown.cells, slowdown.job
-    took, usual = (duration_text(one[own].mean()) for one in (cells.duration, slowdown.usual))
-    lost = slowdown.lost[own].sum() / (cells.end - cells.start)[own].sum()
-    summary = f"The {cells.measure} of {job} took {took}, against {usual}: it lost {lost:.0%} of its time"
+    lost = slowdown.lost[own].sum()
+    usual, ratio = slowdown.usual[own].mean(), cells.busy[own].sum() / (cells.busy[own].sum() - lost)
+    # The rhythm of collectives may be that of a part of a step, so only a log gives its length.
+    logged = f", {duration_text(ratio * usual)} against {duration_text(usual)}" * around.job.collectives.is_empty()
+    summary = f"The {cells.measure} of {job} took {ratio:.2f} times as long{logged}"
+    summary += f": it lost {lost / (cells.end - cells.start)[own].sum():.0%} of its time, to all causes"
     if cells.measure == "requests":
         summary += f"; with their tail they were {(cells.watched / slowdown.usual)[own].mean():.2f} times as slow"
     found = [

@@ -69,7 +69,8 @@ def silences(activity: Activity, watermark: float, limits: IncidentThresholds) -
         )
         overdue = start + max(limits.hang_seconds, 1.5 * usual + limits.hang_seconds / 2)
         paused = (planned["first_entered"] < overdue) & (planned["last_finished"] > (start + overdue) / 2)
-        if overdue < start + gaps[index] and not paused.any():
+        # A long step's row reaches past the watermark, where there is nothing yet to judge it by.
+        if overdue < min(start + gaps[index], watermark) and not paused.any():
             yield Silence(start, overdue, float(times[index + 1]) if index + 1 < len(times) else None)
 
 
@@ -79,7 +80,7 @@ def diagnose_silence(name: str, silence: Silence, telemetry: Telemetry) -> Diagn
     if job.stays.height and (job.stays["end"] <= moment(silence.overdue)).all():
         return None
     around = _cells(job, silence, span.end)
-    late = around.start >= (silence.start + silence.overdue) / 2
+    late = around.start >= min((silence.start + silence.overdue) / 2, around.start[-1])
     states = _gpu_states(around, late)
     # Without SM, tensor or power readings, or without any GPU readings, quiet NICs must show that nothing moves.
     may_wait = _most(states, "spinning", "busy") if states else bool(job.stays.height)

@@ -126,6 +126,9 @@ class Review:
             gone = (watermark - silent).total_seconds() > self._limits.hang_seconds and (
                 hangs.released_at(job, silent, watermark, self._telemetry)
             )
+            # The scheduler may tell of the end before any later sample does.
+            ends = self._telemetry.history.tenancies(Span(diagnosis.start, since)).filter(job=job)["end"]
+            gone = gone or (ends.len() and (ends <= silent + timedelta(seconds=self._limits.hang_seconds)).all())
             return diagnosis.model_copy(update={"end": since}) if gone else diagnosis
         resumed = next(map(moment, times[times > since.timestamp() + self._limits.hang_seconds / 2]), None)
         end = hangs.released_at(job, since, resumed or watermark, self._telemetry) or resumed

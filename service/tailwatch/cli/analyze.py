@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tailwatch_pipelines.records import RecordName
 
 MOST_STOPS = 10
+NO_INCIDENT = "No incident was found. `tailwatch job ID` says whether a job's data could have shown one.\n"
 EVENTS_SHOWN = 10
 
 
@@ -87,7 +88,7 @@ def _print_analysis(analysis: "Analysis", rows: "dict[RecordName, int]", complet
         _print_incident(incident)
     if not analysis.incidents:
         has_jobs = rows["collectives"] or rows["timings"]
-        none = "No job was slowed.\n" if complete else "No slowdown shows in what was read, but some is missing.\n"
+        none = NO_INCIDENT if complete else "No slowdown shows in what was read, but some is missing.\n"
         say(none if has_jobs else "Without collectives or step times, no slowdown can be seen.\n")
     for regression in analysis.regressions:
         print_verdict(regression)
@@ -109,7 +110,7 @@ def _print_incident(incident: "Incident") -> None:
         ("when", _period(incident.start, incident.end)),
         ("jobs", ", ".join(incident.jobs)),
         ("cost", f"{least}{incident.lost_gpu_seconds:,.0f} GPU-seconds ({hours:,.2f} GPU-hours)"),
-        ("confidence", f"{incident.confidence:.0%}"),
+        *([("confidence", f"{incident.confidence:.0%}")] if incident.confidence else []),
         *((culprit.role, _place(culprit)) for culprit in incident.culprits),
         *(("evidence", evidence.summary) for evidence in incident.evidence),
         *(("ruled out", text) for text in incident.ruled_out),

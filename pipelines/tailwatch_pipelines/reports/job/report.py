@@ -119,7 +119,10 @@ class _Judge:
         """Why the lack of an incident does not show that the job was well."""
         doubts = list(self.steps.gaps)
         lost = sum(one.lost[one.slow].sum() for one in self.unaccounted)
-        if lost > DOUBTFUL_SHARE * self.span.seconds:
+        # Minutes that are as slow as an incident's rule out "not slow".
+        stretches = [one for one in self.unaccounted if one.end - one.start > self.limits.same_incident_seconds]
+        plain = any(one.loss[one.core].mean() > self.limits.least_rise for one in stretches)
+        if plain or lost > DOUBTFUL_SHARE * self.span.seconds:
             message = f"slower steps cost it {duration_text(lost)}, which may be more work or a shared link"
             fix = "Look in its log for a new batch size or sequence length, and at what else started then."
             doubts.append(Gap(kind="slower_steps", message=message, fix=fix))
@@ -258,7 +261,7 @@ class _Judge:
         elif self.state == "healthy" and self.network == "no":
             notes["the network"] = f"the network: its {counted(len(self.links), 'link')} were watched, and cost nothing"
         if self.state == "healthy":
-            notes["pace"] = "a slowdown: its steps kept the pace that the job itself set"
+            notes["pace"] = "a lasting slowdown: apart from lone long steps and restarts, it kept its own pace"
         return list(notes.values())
 
     def misdated(self, attempts: Sequence[Attempt]) -> Iterator[Gap]:
