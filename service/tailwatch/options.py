@@ -15,7 +15,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
-    ValidationError,
     field_validator,
     model_validator,
 )
@@ -350,7 +349,8 @@ class AlertOptions(Options):
 
 def _check_url(text: str, advice: str = "the address must be a URL that starts with http:// or https://") -> HttpUrl:
     """The error never repeats the URL, which may hold a secret."""
-    with suppress(ValidationError):
-        if text.isprintable() and " " not in text and "://" in text and (url := HttpUrl(text)).port:
+    with suppress(ValueError):
+        # HttpUrl alone would take the path of http:///metrics for its host.
+        if text.isprintable() and " " not in text and urlsplit(text).hostname and (url := HttpUrl(text)).port:
             return url
     raise ValueError(advice)

@@ -123,12 +123,12 @@ class Review:
         times = hangs.progress(self._activity[job][1]) if job in self._activity else np.array([since.timestamp()])
         if not stalled:
             silent = moment(max(times[-1], since.timestamp()))
-            gone = (watermark - silent).total_seconds() > self._limits.hang_seconds and (
-                hangs.released_at(job, silent, watermark, self._telemetry)
-            )
+            grace = timedelta(seconds=self._limits.hang_seconds)
             # The scheduler may tell of the end before any later sample does.
             ends = self._telemetry.history.tenancies(Span(diagnosis.start, since)).filter(job=job)["end"]
-            gone = gone or (ends.len() and (ends <= silent + timedelta(seconds=self._limits.hang_seconds)).all())
+            gone = (ends.len() > 0 and (ends <= silent + grace).all()) or (
+                watermark - silent > grace and hangs.released_at(job, silent, watermark, self._telemetry) is not None
+            )
             return diagnosis.model_copy(update={"end": since}) if gone else diagnosis
         resumed = next(map(moment, times[times > since.timestamp() + self._limits.hang_seconds / 2]), None)
         end = hangs.released_at(job, since, resumed or watermark, self._telemetry) or resumed

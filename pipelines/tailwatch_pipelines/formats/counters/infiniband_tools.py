@@ -50,7 +50,7 @@ def decode_ibstat(data: bytes, context: Context) -> Decoded:
     ports: list[dict[str, object]] = []
     settings: list[dict[str, object]] = []
     adapter, firmware, port = None, None, None
-    for number, line in enumerate(map(str.strip, data.decode().split("\n")), 1):
+    for number, line in enumerate(map(str.strip, data.decode(errors="replace").split("\n")), 1):
         key, _, value = (part.strip() for part in line.partition(":"))
         if found := _ADAPTER.fullmatch(line):
             adapter, firmware, port = found[1], None, None
