@@ -145,3 +145,10 @@ def test_a_slowdown_ends_with_its_placement_though_no_sample_follows():
     timings = log(900, during(600, 9999, 3, 2))
     (running,), (ended,) = cluster(timings), cluster(timings, placements=PLACED.with_columns(end=at(905)))
     assert (running.end, seconds_of(ended.end)) == (None, pytest.approx(900, abs=4))
+
+
+def test_a_job_that_is_fastest_in_its_first_steps_is_not_read_backwards():
+    steps = pl.DataFrame({"duration_us": [1e7] * 7 + [1e8] * 13}).with_row_index("seq")
+    ends = pl.col("duration_us").cum_sum() - pl.col("duration_us")
+    timings = steps.with_columns(time=at(0) + ends.cast(pl.Duration("us")), job=pl.lit("train"), name=pl.lit("step"))
+    assert [one.slowdown for one in cluster(timings)] == [pytest.approx(10, rel=0.01)]

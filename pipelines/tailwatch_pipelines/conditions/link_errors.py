@@ -12,8 +12,9 @@ from tailwatch_pipelines.signals.ports import ERROR_COUNTERS, PACKET_BYTES
 from tailwatch_pipelines.signals.samples import Reals
 
 LEAST_SIBLINGS = 3
-# Any link has a stray error now and then. Going back to resend starts to cost at about one packet in a million.
-HARMLESS_SHARE, CRIPPLING_SHARE = 1e-8, 1e-4
+# Any link has a stray error now and then. Going back to resend starts to cost at about one packet in a million, and
+# cripples a link at one in a thousand.
+HARMLESS_SHARE, COSTLY_SHARE, CRIPPLING_SHARE = 1e-8, 1e-6, 1e-3
 
 
 def event_rules(limits: EventThresholds) -> list[Rule]:
@@ -48,9 +49,9 @@ def find(around: Surroundings) -> Iterator[Condition]:
         received = max(around.contrast(around.port_values("rx_bytes")[row], added[row]))
         share = (now - usual) / ((received or around.line_bytes[row, 0] / 2) / PACKET_BYTES)
         if share > HARMLESS_SHARE:
-            severity = min(np.log(share / HARMLESS_SHARE) / np.log(CRIPPLING_SHARE / HARMLESS_SHARE), 1)
+            prior = float(np.interp(np.log(share), np.log([COSTLY_SHARE, CRIPPLING_SHARE]), [0.6, 0.97]))
             what = f"counted {now:,.1f} errors a second, against {usual:,.1f}: 1 in {max(1 / share, 1):,.0f} packets"
-            condition = around.on_link("link_errors", row, added[row], 0.7 + 0.27 * severity, what, "errors")
+            condition = around.on_link("link_errors", row, added[row], prior, what, "errors")
             condition.unit = "a second"
             condition.victims = around.victims(around.ports[row], added[row], around.paused_gain, 0.002)
             yield condition

@@ -194,6 +194,8 @@ def _with_slow_start(
     # From where it is fastest, since a later slowdown would otherwise set the baseline.
     fast = np.flatnonzero(level < (1 + least_rise) * level.min())
     early = early[: int(fast[-1]) + 1]
+    if len(early) < LEAST_CELLS:
+        return usual, noise, slow
     later, later_noise = (one[::-1] for one in _baseline(-early.end[::-1], early.watched[::-1], least_rise, None))
     was_slow = _slow_cells(early, later, later_noise, limits)
     for first in stretches(early, was_slow, limits.same_incident_seconds)[:1]:
