@@ -47,14 +47,14 @@ class Review:
         due = [
             one
             for one in slowdowns
-            if _overlaps(_examined(one), self._changed) or _overlaps(span_of(one.start, one.end), stale)
+            if _examined(one).overlaps(*self._changed) or span_of(one.start, one.end).overlaps(*stale)
             if any(one.start < other.end and other.start < one.end for other in clear)
         ]
         silences = [
             (job, silence)
             for job, (_, rows) in self._activity.items()
             for silence in hangs.silences(rows, self._telemetry.watermark.timestamp(), self._limits)
-            if any(_overlaps(span, self._changed) for span in [silence.examined, *silence.recovery])
+            if any(span.overlaps(*self._changed) for span in [silence.examined, *silence.recovery])
         ]
         if due or silences:
             spans = [*map(_examined, due), *(silence.examined for _, silence in silences)]
@@ -68,7 +68,7 @@ class Review:
             own = [one for one in found.values() if one.job == slowdown.job]
             core = span_of(slowdown.start + 1, slowdown.end - 1)
             for one in own:
-                if one.kind != "stall" and _overlaps(Span(one.start, one.last_seen), [core]):
+                if one.kind != "stall" and core.overlaps(Span(one.start, one.last_seen)):
                     del found[one.id]
             slowdown = slowdown.without(
                 [(one.start.timestamp(), one.last_seen.timestamp()) for one in own if one.kind == "stall"]
@@ -78,7 +78,7 @@ class Review:
         return list(found.values())
 
     def _is_stale(self, diagnosis: Diagnosis) -> bool:
-        return _overlaps(Span(*diagnosis.examined), self._changed)
+        return Span(*diagnosis.examined).overlaps(*self._changed)
 
     def _slowdowns(self, job: str, starts: list[Diagnosis]) -> Iterator[Slowdown]:
         since, own = self._activity[job][0], [one for one in self._stored if one.job == job]
@@ -103,11 +103,11 @@ class Review:
             if cells.start[0] - since < RESTART_SECONDS or len(cells) < count:
                 continue
             span = span_of(cells.start[0], cells.end[count - 1])
-            if not _overlaps(span, self._changed):
+            if not span.overlaps(*self._changed):
                 yield from (
                     one
                     for one in self._stored
-                    if (one.job, one.kind) == (job, "slow start") and _overlaps(span, [Span(one.start, one.last_seen)])
+                    if (one.job, one.kind) == (job, "slow start") and span.overlaps(Span(one.start, one.last_seen))
                 )
             elif found := peers.handicap(job, span, self._telemetry, self._limits):
                 yield _slow_start(job, cells[:count], span, *found)
@@ -116,7 +116,7 @@ class Review:
         """A silent job's diagnosis ends when the job goes on or is seen to be gone, never because its data stopped."""
         stalled, watermark = diagnosis.kind == "stall", self._telemetry.watermark
         if diagnosis.end is not None and not (
-            stalled and _overlaps(Span(diagnosis.start, diagnosis.end), self._changed)
+            stalled and Span(diagnosis.start, diagnosis.end).overlaps(*self._changed)
         ):
             return diagnosis
         job, since = diagnosis.job, diagnosis.start if stalled else diagnosis.last_seen
@@ -188,7 +188,3 @@ def _earlier(slowdown: Slowdown, candidates: Iterable[Diagnosis]) -> Diagnosis |
 
 def _examined(slowdown: Slowdown) -> Span:
     return span_of(slowdown.cells.start[0], slowdown.cells.end[-1])
-
-
-def _overlaps(span: Span, others: Iterable[Span]) -> bool:
-    return any(span.start < other.end and other.start < span.end for other in others)

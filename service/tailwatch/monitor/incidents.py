@@ -7,6 +7,7 @@ from functools import partial
 
 import polars as pl
 
+from tailwatch.alerts.ledger import OPEN
 from tailwatch.monitor.derive import Summary, summarise
 from tailwatch.monitor.events import EVENTS
 from tailwatch.monitor.pieces import HOUR, INSTANT, MINUTE, floor_to
@@ -33,7 +34,6 @@ SUMMARIES = (
 PLACED, PLACED_SCHEMA = "pace_placements", {"time": TIME, "job": TEXT, "end": TIME, "places": INTEGER}
 # Set once the samples that an earlier release left behind have their activity.
 SUMMARISED = "incidents/summarised"
-OPEN = Span(LATEST, LATEST + INSTANT)
 # A new row bears on the baseline for this long, and a job is read from this far before a change: a healthy one, one
 # with a diagnosis nearby, and one with so few rows that it may be logged rarely.
 BASELINE = timedelta(seconds=METHOD.block_seconds * METHOD.baseline_blocks)
