@@ -152,3 +152,12 @@ def test_a_job_that_is_fastest_in_its_first_steps_is_not_read_backwards():
     ends = pl.col("duration_us").cum_sum() - pl.col("duration_us")
     timings = steps.with_columns(time=at(0) + ends.cast(pl.Duration("us")), job=pl.lit("train"), name=pl.lit("step"))
     assert [one.slowdown for one in cluster(timings)] == [pytest.approx(10, rel=0.01)]
+
+
+def test_an_earlier_incident_is_not_taken_for_the_jobs_usual_unsteadiness():
+    def step(time):
+        return 4 if 700 <= time < 850 else 2.4 if 1200 <= time < 1320 else 2
+
+    gpus = dcgm(1500, sm_clock_mhz=lambda host, time: 1500.0 if host == "b" and 1200 < time <= 1320 else 1980.0)
+    ports = counters(1500, pause_tx_us=during(700, 850, 4e5))
+    assert [one.cause for one in cluster(log(1500, step), gpus=gpus, ports=ports)] == ["pfc_storm", "straggler"]

@@ -182,7 +182,7 @@ class _Diagnoser:
         # Any rank is late now and then, as when it collects garbage or its experts are in demand. That moves the
         # job's steps too, so the agreement proves less, and the loss must stand out from how they usually wander.
         late = seconds[(term.joined[self.merged] & (self.loss > term.size / 3))[own]]
-        calm = (cells.watched / self.slowdown.usual)[~self.in_core]
+        calm = (cells.watched / self.slowdown.usual)[self.slowdown.calm]
         noise = max(self.slowdown.noise, mean_around(calm, 5).std() * np.sqrt(5) if len(calm) > 10 else 0)
         return bool(
             len(late) >= (METHOD.straggler_cells if late.sum() < METHOD.recurring_seconds else 2)

@@ -27,6 +27,8 @@ class Slowdown:
     # The cells from the first slow one to the last, and those among them that are slow.
     core: slice
     slow: Flags
+    # The cells outside the core that are no part of another slowdown either.
+    calm: Flags
     # Of one healthy cell, as a share of its duration.
     noise: float
     baseline: Baseline
@@ -224,8 +226,10 @@ def _with_surroundings(
     inside = slice(core.start - window.start, core.stop - window.start)
     own = np.zeros(len(drawn), np.bool_)
     own[inside] = slow[core]
+    calm = ~slow[window]
+    calm[inside] = False
     baseline = Baseline(measure=cells.measure, began=began, duration=level)
-    return Slowdown(job, cells[window], drawn, inside, own, float(noise[core.start]), baseline)
+    return Slowdown(job, cells[window], drawn, inside, own, calm, float(noise[core.start]), baseline)
 
 
 def parts(whole: Slowdown, longest: float) -> Iterator[Slowdown]:
@@ -243,6 +247,7 @@ def parts(whole: Slowdown, longest: float) -> Iterator[Slowdown]:
             cells=cells[window],
             usual=whole.usual[window],
             slow=whole.slow[window],
+            calm=whole.calm[window],
             core=slice(first - window.start, last - window.start),
             is_latest=whole.is_latest and last == core.stop and window.stop >= len(cells),
             ongoing=whole.ongoing and last == core.stop,
