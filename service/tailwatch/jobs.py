@@ -17,6 +17,7 @@ from tailwatch_pipelines.conditions.telemetry import Job, Telemetry
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, Span, floor_to, hull
 from tailwatch_pipelines.incidents.results import Diagnosis, Event, Incident
+from tailwatch_pipelines.incidents.review import telemetry_of
 from tailwatch_pipelines.records import REAL, SAMPLE_RECORDS, TEXT
 from tailwatch_pipelines.regressions.results import Regression
 from tailwatch_pipelines.reports.job.attempts import PROGRESS_SCHEMA, attempts_of
@@ -60,9 +61,13 @@ def chosen(own: list[Attempt], number: int | None) -> Attempt:
     return own[number - 1]
 
 
+def placed(service: Service, attempt: Attempt) -> Job:
+    return Job(_telemetry(service, attempt), attempt.job, Span(attempt.start, attempt.start + GLIMPSE), attempt.span)
+
+
 def devices_of(service: Service, attempt: Attempt) -> set[str] | None:
     """Its hosts, and the switches that its traffic may cross. None where any device may concern it."""
-    job = Job(_telemetry(service, attempt), attempt.job, Span(attempt.start, attempt.start + GLIMPSE), attempt.span)
+    job = placed(service, attempt)
     is_alone = len(job.hosts) == 1 and job.stays.height
     return job.near if is_alone or (len(job.hosts) > 1 and job.hosts <= job.fabric.hosts) else None
 
@@ -82,17 +87,17 @@ def report_of(
     span = Span(attempt.start, max(attempt.end or telemetry.watermark, attempt.start + INSTANT))
     # A job may be older than the telemetry. A log alone that begins late may merely be cut short.
     collected = hull(map(store.extent, SAMPLE_RECORDS)) if store.extent("ports") or store.extent("gpus") else None
+    incidents = store.results.overlapping(INCIDENTS, Incident, span)
     if collected:
         # Incidents outlive their samples.
-        earlier = store.results.overlapping(INCIDENTS, Incident, span)
-        known = min([collected.start, *(one.start for one in earlier if name in one.jobs)])
+        known = min([collected.start, *(one.start for one in incidents if name in one.jobs)])
         if span.start + timedelta(seconds=RESTART_SECONDS) < known < span.end:
             span = Span(known, span.end)
     # A step that began before its allocation, by the log's clock, still belongs to it.
     rows = [store.summaries.read(one.name, ACTIVITY_SCHEMA, span.widened(MINUTE), {"job": [name]}) for one in SUMMARIES]
     activity = pl.concat(rows).filter(pl.col("last_finished") > span.start)
     found = Findings(
-        incidents=store.results.overlapping(INCIDENTS, Incident, span),
+        incidents=incidents,
         diagnoses=store.results.overlapping(DIAGNOSES, Diagnosis, span),
         events=store.results.overlapping(EVENTS, Event, span),
         activity=by_job(activity, limits.pause_names)[name] if activity.height else None,
@@ -115,10 +120,7 @@ def _verdicts_on(name: str, verdicts: Sequence[Regression]) -> Iterator[JobVerdi
 
 
 def _telemetry(service: Service, attempt: Attempt) -> Telemetry:
-    limits, watermark = service.settings.incidents, service.store.watermark() or attempt.start
-    return Telemetry(
-        service.history(), watermark, limits.events, limits.xmit_wait_tick_seconds, limits.change_lead_seconds
-    )
+    return telemetry_of(service.history(), service.store.watermark() or attempt.start, service.settings.incidents)
 
 
 def _observed(service: Service, span: Span) -> pl.DataFrame:

@@ -162,6 +162,11 @@ def test_a_job_that_is_silent_until_its_time_limit_hung_if_hardware_failed_as_it
     assert report.summary.endswith("It reached its time limit.")
 
 
+def test_a_job_that_reached_its_deadline_is_said_to_have(tmp_path):
+    report = dead.report_on(tmp_path, slurm(7200, ""), sacct=dead.sacct("DEADLINE", 7205))
+    assert report.summary.endswith("It reached its deadline.")
+
+
 def test_a_kernel_log_without_a_host_is_named_as_unused(tmp_path):
     dmesg = f"[{dead.stamp(1, '%a %b %d %H:%M:%S %Y')}] NVRM: Xid (PCI:0000:28:00): 79, pid=1, name=python\n"
     report = dead.report_on(tmp_path, ALL, sacct=dead.sacct(), dmesg=dmesg)

@@ -1,11 +1,13 @@
 """Brings the jobs' diagnoses up to date. Only what new samples can have changed is judged again."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
 import numpy as np
 
 from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, moment, span_of
+from tailwatch_pipelines.fabric.cabling import Port
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import MINUTE, Span
 from tailwatch_pipelines.incidents import hangs, peers
 from tailwatch_pipelines.incidents.diagnosis import Context, diagnose
@@ -20,6 +22,17 @@ START_SECONDS, START_CELLS = 120, 8
 # A neighbour's traffic sets in up to this long after its first collective, or before its first logged step.
 NEWCOMER_SECONDS = 90
 USUAL_SAMPLE_SECONDS = 10
+
+
+def telemetry_of(
+    history: JoinedHistory,
+    watermark: datetime,
+    limits: IncidentThresholds,
+    eventful: Callable[[Span], Sequence[Port]] = lambda span: (),
+) -> Telemetry:
+    return Telemetry(
+        history, watermark, limits.events, limits.xmit_wait_tick_seconds, limits.change_lead_seconds, eventful
+    )
 
 
 class Review:

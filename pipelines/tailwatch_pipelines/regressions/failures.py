@@ -10,15 +10,14 @@ from scipy.special import bdtrc
 
 from tailwatch_pipelines.history import MINUTE, Span, merge_spans
 from tailwatch_pipelines.incidents.results import Death
+from tailwatch_pipelines.job_states import FAILURES, HOST_FAILURES
 from tailwatch_pipelines.regressions.fleet import Cohort
 from tailwatch_pipelines.seen import Seen
 from tailwatch_pipelines.wording import listed
 
 # Each is held against its own earlier rate: scripts that often fail excuse no lost host.
 Kind = Literal["hardware", "unknown"]
-STATES: dict[str, Kind] = {
-    "NODE_FAIL": "hardware", "BOOT_FAIL": "hardware", "FAILED": "unknown", "OUT_OF_MEMORY": "unknown",
-}  # fmt: skip
+STATES: dict[str, Kind] = {state: "hardware" if state in HOST_FAILURES else "unknown" for state in FAILURES}
 # Failures are ordinary if their earlier rate would bring as many at least this often.
 ORDINARY_CHANCE = 0.1
 
@@ -74,7 +73,7 @@ def survivors(before: Sequence[tuple[Work, Span]], after: Sequence[tuple[Work, S
 
 
 def any_failure(stays: pl.DataFrame, deaths: Iterable[Death], since: datetime) -> bool:
-    failed = stays.filter(pl.col("state").is_in(list(STATES)), pl.col("end") >= since)
+    failed = stays.filter(pl.col("state").is_in(FAILURES), pl.col("end") >= since)
     return bool(failed.height) or any(death.start >= since for death in deaths)
 
 

@@ -13,7 +13,7 @@ from tailwatch_pipelines.fabric.scopes import Names
 from tailwatch_pipelines.history import LATEST, Span
 from tailwatch_pipelines.incidents.losses import share_within
 from tailwatch_pipelines.incidents.results import Death, Incident, Interval
-from tailwatch_pipelines.reports.job.endings import ENDINGS
+from tailwatch_pipelines.job_states import FAILURES
 from tailwatch_pipelines.reports.job.results import Attempt, Brief, Trouble
 
 JobState = Literal["running", "ended", "slow", "hung", "failed"]
@@ -76,7 +76,7 @@ def _trouble(attempt: Attempt, own: Sequence[Incident], ended_as: str) -> Troubl
     last = max(deaths, key=lambda death: death.start, default=None)
     if last and last.ends(attempt.span):
         return last.state
-    if ended_as in ENDINGS:
+    if ended_as in FAILURES:
         return "failed"
     return "hung" if any(one.cause == "hang" for one in own) else "slow" if own else None
 

@@ -14,7 +14,7 @@ import polars as pl
 from cachetools import FIFOCache
 
 from tailwatch.monitor import events, fading, rollups
-from tailwatch.monitor.pieces import floor_to, overlap, pieces
+from tailwatch.monitor.pieces import overlap, pieces
 from tailwatch.monitor.recabling import recabling
 from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
@@ -22,7 +22,7 @@ from tailwatch_pipelines.conditions.minutes import COLUMNS, MinutePass, Minutes,
 from tailwatch_pipelines.conditions.signs import NO_SIGNS, SIGN_SCHEMA
 from tailwatch_pipelines.executor import FrameFunction
 from tailwatch_pipelines.fabric.model import Fabric
-from tailwatch_pipelines.history import EARLIEST, HOUR, INSTANT, MINUTE, Span, Where, merge_spans
+from tailwatch_pipelines.history import EARLIEST, HOUR, INSTANT, MINUTE, Span, Where, floor_to, merge_spans
 from tailwatch_pipelines.records import REAL, RecordName
 from tailwatch_pipelines.regressions import samples
 from tailwatch_pipelines.signals import collectives

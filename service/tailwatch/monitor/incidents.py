@@ -11,16 +11,14 @@ from tailwatch.alerts.ledger import OPEN
 from tailwatch.monitor import deaths, latencies, progress
 from tailwatch.monitor.derive import Summary, summarise
 from tailwatch.monitor.events import EVENTS
-from tailwatch.monitor.pieces import HOUR, INSTANT, MINUTE, floor_to
 from tailwatch.monitor.recabling import recabling
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.conditions.fading import FADING
-from tailwatch_pipelines.conditions.telemetry import Telemetry
-from tailwatch_pipelines.history import LATEST, Span, merge_spans
+from tailwatch_pipelines.history import HOUR, INSTANT, LATEST, MINUTE, Span, floor_to, merge_spans
 from tailwatch_pipelines.incidents import grouping
 from tailwatch_pipelines.incidents.latencies import HISTOGRAMS
 from tailwatch_pipelines.incidents.results import Diagnosis, Event, Incident
-from tailwatch_pipelines.incidents.review import Review
+from tailwatch_pipelines.incidents.review import Review, telemetry_of
 from tailwatch_pipelines.incidents.thresholds import METHOD
 from tailwatch_pipelines.records import FLAG, INTEGER, SAMPLE_RECORDS, TEXT, TIME
 from tailwatch_pipelines.signals import jobs
@@ -74,15 +72,7 @@ def update(tick: Tick) -> None:
             for span in merge_spans(spans)
             if span.start <= tick.watermark
         ]
-        eventful = partial(_eventful, tick)
-        telemetry = Telemetry(
-            tick.history,
-            tick.watermark,
-            limits.events,
-            limits.xmit_wait_tick_seconds,
-            limits.change_lead_seconds,
-            eventful,
-        )
+        telemetry = telemetry_of(tick.history, tick.watermark, limits, partial(_eventful, tick))
         for reach in merge_spans(changed, SLOW_PAST):
             reach = Span(max(reach.start, tick.watermark - 3650 * 24 * HOUR), reach.end)
             nearby = results.overlapping(DIAGNOSES, Diagnosis, reach.widened(SLOW_PAST, SLOW_PAST))

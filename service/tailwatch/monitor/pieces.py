@@ -1,18 +1,12 @@
 """Cuts a stretch of time so that each piece's rows fit in memory."""
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime, timedelta
 
 from tailwatch.monitor.tick import Tick
-from tailwatch_pipelines.history import EARLIEST, Span, merge_spans
+from tailwatch_pipelines.history import INSTANT, MINUTE, Span, floor_to, merge_spans
 from tailwatch_pipelines.records import RecordName
 
-INSTANT, MINUTE, HOUR = timedelta(microseconds=1), timedelta(minutes=1), timedelta(hours=1)
 ROWS_AT_ONCE = 1_000_000
-
-
-def floor_to(time: datetime, step: timedelta) -> datetime:
-    return time - (time - EARLIEST) % step
 
 
 def pieces(tick: Tick, record: RecordName, spans: Iterable[Span], *beside: RecordName) -> Iterator[Span]:

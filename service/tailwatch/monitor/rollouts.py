@@ -5,10 +5,11 @@ from datetime import datetime, timedelta
 
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.conditions.changes import changes_for
-from tailwatch_pipelines.conditions.telemetry import Job, Telemetry
+from tailwatch_pipelines.conditions.telemetry import Job
 from tailwatch_pipelines.fabric.scopes import Names
 from tailwatch_pipelines.history import INSTANT, MINUTE, Span
 from tailwatch_pipelines.incidents.results import Incident
+from tailwatch_pipelines.incidents.review import telemetry_of
 
 
 def changed_devices(tick: Tick, incident: Incident) -> list[str]:
@@ -27,10 +28,7 @@ def devices_in_scope(tick: Tick, jobs: Iterable[str], scope: str, time: datetime
 
 
 def _jobs(tick: Tick, names: Iterable[str], time: datetime) -> list[Job]:
-    limits, span = tick.settings.incidents, Span(time, time + MINUTE)
-    telemetry = Telemetry(
-        tick.history, tick.watermark, limits.events, limits.xmit_wait_tick_seconds, limits.change_lead_seconds
-    )
+    telemetry, span = telemetry_of(tick.history, tick.watermark, tick.settings.incidents), Span(time, time + MINUTE)
     # A placement says where a job runs, which spares reading its samples on every revision of the alert.
     placed = set(tick.history.tenancies(span)["job"])
     return [Job(telemetry, name, Span(time, time + INSTANT) if name in placed else span, span) for name in names]

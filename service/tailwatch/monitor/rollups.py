@@ -4,9 +4,9 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from tailwatch.monitor.pieces import ROWS_AT_ONCE, floor_to
+from tailwatch.monitor.pieces import ROWS_AT_ONCE
 from tailwatch.store.store import Store
-from tailwatch_pipelines.history import EARLIEST, HOUR, MINUTE, Span
+from tailwatch_pipelines.history import EARLIEST, HOUR, MINUTE, Span, floor_to
 from tailwatch_pipelines.records import INTEGER, REAL, TEXT, TIME
 from tailwatch_pipelines.signals.ports import ROLLUP_SCHEMA, hour_rollups
 

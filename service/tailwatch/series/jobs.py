@@ -6,15 +6,13 @@ from datetime import datetime
 import polars as pl
 from pydantic import BaseModel, Field
 
-from tailwatch.jobs import attempts, report_of
+from tailwatch.jobs import attempts, placed, report_of
 from tailwatch.series import findings
 from tailwatch.series.grid import Answer, Grid
 from tailwatch.series.reuse import shared
 from tailwatch.series.rows import Figure
 from tailwatch.service import Service
-from tailwatch_pipelines.conditions.telemetry import Job, Telemetry
 from tailwatch_pipelines.history import Span
-from tailwatch_pipelines.reports.job.report import GLIMPSE
 from tailwatch_pipelines.reports.job.results import Attempt, JobReport
 
 
@@ -78,7 +76,7 @@ def ports_of(service: Service, grid: Grid, job: str | None) -> tuple[Grid, pl.Da
     ports = service.history().names().filter(record="ports").select("device", "port").unique()
     if (attempt := _last_attempt(service, grid.span, job)) is None:
         return grid, ports.clear()
-    where = _placed(service, attempt)
+    where = placed(service, attempt)
 
     def is_own(device: str, port: str) -> bool:
         if where.fabric.peer((device, port)) is None:
@@ -88,12 +86,6 @@ def ports_of(service: Service, grid: Grid, job: str | None) -> tuple[Grid, pl.Da
     near = ports.filter(pl.col("device").is_in(list(where.near)))
     own = pl.Series([is_own(*port) for port in near.iter_rows()], dtype=pl.Boolean)
     return replace(grid, span=grid.span.within(attempt.span) or grid.span), near.filter(own)
-
-
-def _placed(service: Service, attempt: Attempt) -> Job:
-    limits, latest = service.settings.incidents, service.store.watermark() or attempt.start
-    seen = Telemetry(service.history(), latest, limits.events, limits.xmit_wait_tick_seconds, change_lead_seconds=0)
-    return Job(seen, attempt.job, Span(attempt.start, attempt.start + GLIMPSE), attempt.span)
 
 
 def _last_attempt(service: Service, span: Span, job: str) -> Attempt | None:

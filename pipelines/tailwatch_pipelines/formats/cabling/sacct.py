@@ -13,6 +13,7 @@ from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cells import LINE, parse_rows
 from tailwatch_pipelines.formats.native.delimited import find_header, read_table
 from tailwatch_pipelines.formats.options import how_to_set
+from tailwatch_pipelines.job_states import FINAL_STATES
 from tailwatch_pipelines.records import INTEGER, PLACEMENTS, TEXT
 
 _TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d"
@@ -22,11 +23,7 @@ _COMMAND = "sacct --allusers --parsable2 --format=JobID,JobName,State,Start,End,
 # (type, count) of the whole job's GPUs. AllocGRES is of Slurm before 20.11, which may write "gpu" as its number.
 TRES_GPUS = re.compile(r"(?:^|,)gres/gpu(:[^=,]+)?=(\d{1,9})(?=,|$)")
 _GRES_GPUS = re.compile(r"(?:^|,)(?:gpu|7696487)(:[^:,]+)?:(\d{1,9})(?=[,(]|$)")
-# The states in which an attempt is over. "CANCELLED by 1000" is the first word.
-FINAL_STATES = (
-    "COMPLETED", "FAILED", "NODE_FAIL", "TIMEOUT", "CANCELLED", "OUT_OF_MEMORY", "PREEMPTED", "REQUEUED", "BOOT_FAIL",
-    "DEADLINE",
-)  # fmt: skip
+# Slurm adds who did it: "CANCELLED by 1000".
 _STATE = re.compile(rf"(?:{'|'.join(FINAL_STATES)}|RUNNING|PENDING|SUSPENDED|RESIZING)(?: by \d+)?")
 # Each host of a job is a row of about 100 bytes, however short the list that names it.
 BYTES_A_PLACEMENT = 100

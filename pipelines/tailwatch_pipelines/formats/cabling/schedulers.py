@@ -11,7 +11,6 @@ from tailwatch_pipelines.errors import InputError, LimitError
 from tailwatch_pipelines.formats.base import Context, Decoded, Format, combine
 from tailwatch_pipelines.formats.cabling.sacct import (
     BYTES_A_PLACEMENT,
-    FINAL_STATES,
     NO_NODES,
     TRES_GPUS,
     expand,
@@ -20,6 +19,7 @@ from tailwatch_pipelines.formats.cabling.sacct import (
 )
 from tailwatch_pipelines.formats.cells import parse_dicts
 from tailwatch_pipelines.formats.documents import json_values
+from tailwatch_pipelines.job_states import FINAL_STATES
 from tailwatch_pipelines.records import PLACEMENTS
 
 # In these states a queued job's end is only its time limit.

@@ -12,10 +12,10 @@ from tailwatch_pipelines.incidents.deaths.causes import FLUSHED, PROMPT, TERMINA
 from tailwatch_pipelines.incidents.deaths.gathering import SAME_DEATH, ActivityOf
 from tailwatch_pipelines.incidents.deaths.remains import Message, Remains
 from tailwatch_pipelines.incidents.deaths.standstill import Standstill
+from tailwatch_pipelines.job_states import COMPLETED, STOPPED
 
 # Each of these ends a process. An exception that is merely printed may have been caught.
 FATAL = ("timeout", "watchdog_stuck", "uncaught", "exit", "task_exit", "completion", "gpu_error", "mismatch")
-ON_PURPOSE_STATES = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")
 # How far a checkpoint is looked for before a death, and a restart after it.
 REACH = 24 * HOUR
 # No job restarts as fast as this.
@@ -38,11 +38,11 @@ class Course:
         if went_on and not self.remains.of("exit", "node_failure"):
             return False
         # Programs often crash as they exit, with their work done.
-        if self._state == "COMPLETED" and not self.resumed and all(one.kind.endswith("exit") for one in self.failures):
+        if self._state == COMPLETED and not self.resumed and all(one.kind.endswith("exit") for one in self.failures):
             return False
         if self.failures:
             return True
-        if self.still is None or self._state == "COMPLETED":
+        if self.still is None or self._state == COMPLETED:
             return self.silence is not None
         # Dumps and reports are also taken of a job that is cancelled in good health.
         limit = self._stopped_on_purpose
@@ -51,7 +51,7 @@ class Course:
     @property
     def is_over(self) -> bool:
         """Otherwise it still hangs, for all that is known, or hung until somebody ended it."""
-        return bool(self.failures or (self.released and self._state not in (None, *ON_PURPOSE_STATES)))
+        return bool(self.failures or (self.released and self._state not in (None, *STOPPED)))
 
     @property
     def is_hang(self) -> bool:
@@ -62,7 +62,7 @@ class Course:
     @cached_property
     def silence(self) -> Span | None:
         """When the next step was due, in a job that then printed nothing until somebody or its time limit ended it."""
-        if self.failures or self.still or self._state == "COMPLETED" or not (limit := self._stopped_on_purpose):
+        if self.failures or self.still or self._state == COMPLETED or not (limit := self._stopped_on_purpose):
             return None
         ends = [end for _, end in self._steps if end <= limit.timestamp()]
         if len(ends) <= MISSED_STEPS:
@@ -99,7 +99,7 @@ class Course:
         if told := self.remains.of("cancelled", "time_limit"):
             return told[0].time
         # Slurm signals a job some time before it takes the hosts.
-        return self.released - PROMPT if self.released and self._state in ON_PURPOSE_STATES else None
+        return self.released - PROMPT if self.released and self._state in STOPPED else None
 
     @cached_property
     def failures(self) -> list[Message]:

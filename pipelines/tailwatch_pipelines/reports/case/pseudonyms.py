@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import polars as pl
 
+from tailwatch_pipelines.job_states import FINAL_STATES
 from tailwatch_pipelines.records import OPERATIONS, TEXT, Records
 from tailwatch_pipelines.signals.jobs import STEP
 from tailwatch_pipelines.signals.pauses import PLANNED_PAUSES, is_pause
@@ -25,7 +26,7 @@ _KEPT = {
     "op": "|".join(OPERATIONS),
     "name": "(?i)"
     + "|".join((STEP, *PLANNED_PAUSES, "request|queue|prefill|decode|(first|inter|per)_token|prompt_tokens")),
-    "state": "COMPLETED|FAILED|NODE_FAIL|TIMEOUT|CANCELLED|OUT_OF_MEMORY|PREEMPTED|REQUEUED|RUNNING",
+    "state": "|".join((*FINAL_STATES, "RUNNING")),
     "origin": "seen|planned",
     "a_kind": "host|switch",
     "b_kind": "host|switch",

@@ -25,12 +25,6 @@ ENDINGS = {
     "BOOT_FAIL": Ending("a host did not boot", "no", "Drain the host that `sinfo -R` lists, and restart the job."),
     "OUT_OF_MEMORY": Ending("it ran out of memory", "no", "Ask for more memory, or make the program use less."),
 }
-ON_PURPOSE = {
-    "COMPLETED": "finished",
-    "CANCELLED": "was cancelled",
-    "TIMEOUT": "reached its time limit",
-    "PREEMPTED": "was preempted",
-}
 NO_REMAINS = Gap(
     kind="no_remains",
     message="there is no dump, and no line of its log or its hosts' kernel logs, that says why it failed",

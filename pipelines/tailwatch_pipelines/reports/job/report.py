@@ -18,8 +18,9 @@ from tailwatch_pipelines.incidents.results import Culprit, Death, Diagnosis, Eve
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 from tailwatch_pipelines.incidents.slowdowns import Slowdown
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
+from tailwatch_pipelines.job_states import COMPLETED, STOPPED
 from tailwatch_pipelines.reports.job import visibility
-from tailwatch_pipelines.reports.job.endings import ENDINGS, NO_REMAINS, ON_PURPOSE, Ending, further_costs, restarts
+from tailwatch_pipelines.reports.job.endings import ENDINGS, NO_REMAINS, Ending, further_costs, restarts
 from tailwatch_pipelines.reports.job.results import Answer, Attempt, Entry, JobReport, JobVerdict, State
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.signals.pace import Activity
@@ -197,7 +198,7 @@ class _Judge:
         return incident.cause in ("straggler", "hang") and _origin(incident) is not None and not self.network_gaps
 
     def summary(self) -> str:
-        how = ON_PURPOSE.get(self.ended_as) if self.ended_as != "COMPLETED" else None
+        how = STOPPED.get(self.ended_as)
         return self._finding() + (f" It {how}." if how else "")
 
     def _finding(self) -> str:
@@ -258,7 +259,7 @@ class _Judge:
             yield Entry(time=seen.start, kind="job", summary=f"its first progress is seen{pace}")
             yield Entry(time=seen.end, kind="job", summary="its last progress is seen")
         if placed and self.attempt.end:
-            how = ON_PURPOSE.get(self.ended_as)
+            how = "finished" if self.ended_as == COMPLETED else STOPPED.get(self.ended_as)
             yield Entry(
                 time=self.attempt.end,
                 kind="job",

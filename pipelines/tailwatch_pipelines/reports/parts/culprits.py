@@ -12,6 +12,7 @@ from scipy.special import bdtrc
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.results import Incident
+from tailwatch_pipelines.job_states import HOST_FAILURES
 from tailwatch_pipelines.records import TEXT, TIME
 from tailwatch_pipelines.reports.parts.lives import Lives
 from tailwatch_pipelines.reports.parts.recurrence import (
@@ -30,7 +31,6 @@ CONFIDENT = 0.5
 LINK_CAUSES = ("link_errors", "link_degraded", "link_down")
 DEATHS = ("hang", "crash")
 # The scheduler puts these down to a node. `FAILED` is any exit code, and so most often the job's own fault.
-NODE_FAILURES = ("NODE_FAIL", "BOOT_FAIL")
 # A job that fails sooner than this has a mistake in its script.
 SHORTEST_FAILED = timedelta(minutes=10)
 
@@ -140,7 +140,7 @@ def death_faults(
     ).sort("run")  # fmt: skip
     hung, crashed, explained = _deaths(runs, incidents, fabric)
     failed = (pl.col("state") == "FAILED") & (pl.col("end") - pl.col("start") >= SHORTEST_FAILED)
-    is_hard = (runs["state"].is_in(NODE_FAILURES).fill_null(False).to_numpy() | hung) & ~explained
+    is_hard = (runs["state"].is_in(HOST_FAILURES).fill_null(False).to_numpy() | hung) & ~explained
     died = is_hard | ((runs.select(failed.fill_null(False)).to_series().to_numpy() | crashed) & ~explained)
     if died.sum() < limits.recurrences:
         return
