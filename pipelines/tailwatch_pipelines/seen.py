@@ -3,6 +3,7 @@
 One rule follows from it everywhere: bad news stands however little was seen, and good news needs all of it.
 """
 
+import heapq
 from collections.abc import Collection, Iterable, Mapping, Sized
 from typing import Self
 
@@ -24,12 +25,16 @@ class Seen(BaseModel):
     missing: list[str] = []
 
     @classmethod
-    def among(cls, what: str, expected: Sized, missing: Collection[str] | Mapping[str, str]) -> Self:
-        """`missing` may give each name's reason."""
-        names = sorted(missing, key=natural)[:MOST_NAMED]
+    def among(
+        cls, what: str, expected: Sized, missing: Collection[str] | Mapping[str, str], seen: int | None = None
+    ) -> Self:
+        """`missing` may give each name's reason. Where some of the missing have no name, `seen` gives the count."""
+        # Natural order is slow, and a large fabric may lack everything.
+        names = sorted(heapq.nsmallest(50 * MOST_NAMED, missing), key=natural)[:MOST_NAMED]
         if isinstance(missing, Mapping):
             names = [f"{name} {missing[name]}" for name in names]
-        return cls(what=what, seen=len(expected) - len(missing), expected=len(expected), missing=names)
+        seen = len(expected) - len(missing) if seen is None else seen
+        return cls(what=what, seen=seen, expected=len(expected), missing=names)
 
     @property
     def whole(self) -> bool:
@@ -52,3 +57,9 @@ def unseen(seen: Iterable[Seen]) -> str:
     """What keeps a result from being good news, as in "it saw only 2 of 3 devices". Empty where all was seen."""
     parts = [str(part) for part in seen if not part.whole]
     return f"it saw only {'; '.join(parts)}" if parts else ""
+
+
+def qualified(good_news: str, seen: Iterable[Seen]) -> str:
+    """The sentence, followed by another on what was not seen."""
+    lack = unseen(seen)
+    return f"{good_news} But {lack}." if lack else good_news

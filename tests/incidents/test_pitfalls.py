@@ -171,3 +171,20 @@ def test_analyze_warns_of_a_job_that_stops_where_a_hang_cannot_be_told_from_an_e
 def test_a_faint_slowdown_with_no_cause_must_last_longer_than_a_clear_one(ratio, seconds, incidents):
     rows = ring(["a", "b"], 400, transfer=during(200, 200 + seconds, 1.2 * ratio - 1, 0.2))
     assert len(incidents_of({"collectives": rows})) == incidents
+
+
+def test_an_incident_counts_who_sent_data_while_it_lasted_and_silent_links_clear_nothing():
+    calls, quiet = ring(HOSTS, 300, transfer=SLOW), {"tx_bytes": 1e9, "crc_errors": 0}
+    ports = stack(*(port(host, "mlx5_0", 300, **quiet) for host in HOSTS))
+    gpus = stack(*(gpu(host, 0, 300, util=lambda _: 1.0) for host in HOSTS))
+    (whole,) = incidents_of({"collectives": calls, "ports": ports, "gpus": gpus, "links": STAR})
+    assert [str(one) for one in whole.seen] == [f"4 of 4 {what} of train" for what in ("ranks", "GPUs", "links")]
+    assert any(note.startswith("link_errors") for note in whole.ruled_out)
+
+    held = pl.DataFrame({"job": "train", "host": HOSTS, "start": at(0), "gpus": 1})
+    left = {"collectives": calls.remove(host="b"), "gpus": gpus.remove(host="c"), "placements": held}
+    (part,) = incidents_of({**left, "ports": ports.remove(pl.col("time") > at(100), device="d"), "links": STAR})
+    assert part.not_checked[-1] == (
+        "it saw only 3 of 4 ranks of train; 3 of 4 GPUs of train (not: c GPU 0); 3 of 4 links of train (not: d mlx5_0)"
+    )
+    assert (part.cause, part.ruled_out) == (whole.cause, [])

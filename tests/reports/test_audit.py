@@ -352,3 +352,23 @@ def test_links_that_iblinkinfo_says_could_be_faster_until_they_are_mended():
     assert found(links + [row | {"time": 60} for row in listing(*[("4X 53.125", " ")] * 3)]) == set()
     plan = [link(f"gpu0{n}", "mlx5_0", "leaf1", str(n), speed_gbps=100.0) for n in (1, 2)]
     assert found(links[:2] + plan) == set()
+
+
+def test_a_check_that_had_data_for_some_links_says_for_how_many():
+    links = fabric()
+    whole = report(links, ports=gauges(links, mtu=9000, speed_gbps=400.0))
+    assert not any(what.startswith(("MTU", "speed")) for what in whole.not_checked)
+    rows = [row for row in gauges(links, mtu=9000, speed_gbps=400.0) if row["device"] != "gpu-0-0"]
+    part = report(links, ports=rows)
+    lacking = {one.what: one.expected - one.seen for one in part.seen if one.expected == len(links)}
+    # One end's speed will do, and a plan's will not.
+    assert (part.findings, lacking["links with both MTUs"], lacking["links with a reported speed"]) == (
+        [],
+        len(NICS),
+        0,
+    )
+    told = (
+        f"MTU, in part: it saw only {len(links) - len(NICS)} of {len(links)} links with both MTUs (not: gpu-0-0 mlx5_0"
+    )
+    assert any(what.startswith(told) for what in part.not_checked)
+    assert "speed (no speeds from ports or discovery)" in report(links).not_checked

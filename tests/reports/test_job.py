@@ -268,3 +268,16 @@ def test_what_a_source_failed_to_give_keeps_the_network_in_doubt(service):
     assert reported(service, simulated()[0]).network == "no"
     report = report_of(service, "8812", unread=[Gap(kind="not_read", message="it went away", fix="")])
     assert (report.network, kinds(report)) == ("unknown", {"not_read"})
+
+
+def test_good_news_says_what_was_not_seen(service):
+    records = simulated()[0]
+    mute = records["placements"].filter(job="8812")["host"][0]
+    timings = records["timings"].filter(pl.col("time") < at(760))
+    report = reported(service, records, timings=timings, gpus=records["gpus"].remove(host=mute))
+    seen = {one.what: (one.seen, one.expected, one.missing) for one in report.seen}
+    assert (seen["minutes of its steps"], seen["GPUs"]) == ((13, 15, []), (6, 8, []))
+    assert seen["hosts with GPU data"] == (3, 4, [mute])
+    assert seen["hosts in the cabling"] == (4, 4, [])
+    assert (report.state, kinds(report)) == ("healthy", {"silent_gpus"})
+    assert report.summary.endswith("lost no time to the network. But it saw only 13 of 15 minutes of its steps.")

@@ -1,6 +1,6 @@
 """The samples round some slowdowns, read once for all the jobs that share them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from tailwatch_pipelines.fabric.launches import logged_workers
 from tailwatch_pipelines.fabric.model import Footprint, Worker
 from tailwatch_pipelines.history import Span, Where, merge_spans
 from tailwatch_pipelines.records import PORT_KEY, RecordName
+from tailwatch_pipelines.seen import Seen
 from tailwatch_pipelines.signals.jobs import COLLECTIVE_COLUMNS, STEP, in_production, worker_id
 from tailwatch_pipelines.signals.ports import ERROR_COUNTERS, PauseRule, error_rate, port_signals, rate
 from tailwatch_pipelines.signals.ranks import name_ranks
@@ -174,6 +175,12 @@ class Job:
         return self.fabric.footprint(self.workers)
 
     @cached_property
+    def links(self) -> list[tuple[Port, Port]]:
+        """The cables that the job's traffic may cross."""
+        nics = filter(None, map(self.fabric.end, sorted(self.footprint.nics)))
+        return [(end[:2], end[2:4]) for end in [*nics, *self.fabric.uplinks_between(self.footprint.leaves)]]
+
+    @cached_property
     def near(self) -> set[str]:
         """The job's hosts, and the switches that its traffic may cross."""
         return self.hosts | self.fabric.switches_between(self.footprint.leaves)
@@ -231,3 +238,13 @@ class Job:
         reporting = self.ranks.height if self.ranks.height > 1 else 0
         logged = self.steps["gpus"].drop_nulls().to_numpy().max(initial=0)
         return int(allotted or max(named, logged, widest, reporting, len(self.gpus)))
+
+    def gpus_seen(self, heard: Collection[tuple[str, int]], whose: str = "") -> list[Seen]:
+        """A scheduler gives no GPU's index, so where it alone knows a silent host, hosts are counted too."""
+        known = {*self.gpus, *((host, gpu) for host, gpu in self.workers if gpu is not None)}
+        silent = [f"{host} GPU {gpu}" for host, gpu in known.difference(heard)]
+        found = [Seen.among(f"GPUs{whose}", range(max(self.gpu_count, len(known))), silent, len(heard))]
+        if heard and self.hosts - {host for host, _ in known}:
+            mute = self.hosts - {host for host, _ in heard}
+            found.append(Seen.among(f"hosts{whose} with GPU data", self.hosts, mute))
+        return [one for one in found if one.expected]

@@ -1,15 +1,19 @@
 """What a diagnosis ruled out, and what it could not check. A counter that is absent or saturated clears nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from tailwatch_pipelines.conditions.surroundings import Cause, Surroundings
+from tailwatch_pipelines.conditions.surroundings import Cause, Rank, Surroundings
+from tailwatch_pipelines.conditions.telemetry import Job, span_of
+from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.fit import Fit
 from tailwatch_pipelines.incidents.results import Explanation
 from tailwatch_pipelines.incidents.thresholds import METHOD
+from tailwatch_pipelines.seen import Seen, unseen
+from tailwatch_pipelines.signals.jobs import worker_id
 from tailwatch_pipelines.signals.samples import Flags, Reals
 from tailwatch_pipelines.signals.tracks import mean_of
 from tailwatch_pipelines.wording import listed, port_name
@@ -41,15 +45,66 @@ CHECKS = (
 NO_GPU_COUNT = "the GPU count of {} is unknown, so its cost is in seconds of the whole job: send sacct's AllocTRES"
 
 
+def ranks_seen(around: Surroundings, during: Flags) -> list[Seen]:
+    """One rank's log speaks for the steps of all, so it is not held against the job's size."""
+    job = around.job
+    if job.collectives.is_empty() and job.ranks.height <= 1:
+        return []
+    heard = _heard_ranks(job, span_of(around.start[during][0], around.end[during][-1]))
+    ranks = job.ranks["worker", "host", "gpu", "rank"].rows()
+    silent = [str(Rank(*who)) for worker, *who in ranks if worker not in heard]
+    # A rank may drive several GPUs, so their number counts only where whole hosts are unheard.
+    absent = job.hosts - job.ranks_on.keys() if None not in job.ranks_on else set()
+    widest = job.collectives["nranks"].drop_nulls().to_numpy().max(initial=0)
+    size = max(job.ranks.height + len(absent), int(widest), job.gpu_count if absent else 0)
+    return [Seen.among(f"ranks of {job.name}", range(size), silent, len(heard))]
+
+
+def _heard_ranks(job: Job, span: Span) -> set[int]:
+    rows = job.collectives if job.collectives.height else job.steps
+    end = pl.col("time").dt.epoch("us") + pl.col("duration_us")
+    meanwhile = pl.col("time") < span.end, end >= span.start.timestamp() * 1e6
+    return set(rows.lazy().filter(meanwhile).select(worker_id()).unique().collect()["worker"])
+
+
+def gpus_seen(around: Surroundings, during: Flags) -> list[Seen]:
+    job = around.job
+    sent = _known(map(around.gpu_values, ("util", around.activity_metric or "power_w")), during)
+    heard = {gpu for gpu, has_data in zip(job.gpus, sent, strict=True) if has_data}
+    return job.gpus_seen(heard, f" of {job.name}")
+
+
+def links_seen(around: Surroundings, during: Flags) -> list[Seen]:
+    """Either end speaks for a link. Of a job that is screened, most are not read, and `not_checked` says so."""
+    job = around.job
+    if job.is_screened or not job.links:
+        return []
+    sent = _known((around.port_values(name) for name in {one for check in CHECKS for one in check.signals}), during)
+    heard = {around.ports[row] for row in np.flatnonzero(sent)}
+    silent = [port_name(ends[0]) for ends in job.links if heard.isdisjoint(ends)]
+    return [Seen.among(f"links of {job.name}", job.links, silent)]
+
+
+def _known(metrics: Iterable[Reals], during: Flags) -> Flags:
+    """The rows that have any of the metrics in any of the cells."""
+    return np.asarray(np.logical_or.reduce([~np.isnan(one[:, during]).all(axis=1) for one in metrics]))
+
+
 def add_checks(
     explanation: Explanation, around: Surroundings, fit: Fit, during: Flags, transfers: Reals | None
 ) -> None:
     job, ruled_out, not_checked = around.job, explanation.ruled_out, explanation.not_checked
-    if transfers is not None and mean_of(transfers[during]) < METHOD.least_waiting / 2 * around.loss[during].mean():
+    ranks, links = ranks_seen(around, during), links_seen(around, during)
+    explanation.seen = [*ranks, *gpus_seen(around, during), *links]
+    kept_speed = bool(
+        transfers is not None and mean_of(transfers[during]) < METHOD.least_waiting / 2 * around.loss[during].mean()
+    )
+    if kept_speed and not unseen(ranks):
         ruled_out.append("the network: once all ranks had arrived, transfers were as fast as before")
     else:
+        not_checked += ["the network: transfers were as fast as before, but only some ranks were seen"] * kept_speed
         suspected = {one.cause for term in fit.terms for one in [term.condition, *term.rivals]}
-        _check_ports(explanation, around, during, suspected)
+        _check_ports(explanation, around, during, suspected, has_silent_links=bool(unseen(links)))
     ruled_out += [
         f"coincidence: {term.condition.summary}, but the loss did not come and go with it"
         for term in fit.rejected
@@ -67,10 +122,13 @@ def add_checks(
         not_checked.append(NO_GPU_COUNT.format(job.name))
 
 
-def _check_ports(explanation: Explanation, around: Surroundings, during: Flags, suspected: set[Cause]) -> None:
+def _check_ports(
+    explanation: Explanation, around: Surroundings, during: Flags, suspected: set[Cause], *, has_silent_links: bool
+) -> None:
     job, not_checked = around.job, explanation.not_checked
     near = np.array([not job.footprint.leaves or device in job.near for device, _ in around.ports], np.bool_)
-    not_checked += (blind := list(_blind_spots(around)))
+    not_checked += (spots := list(_blind_spots(around)))
+    blind = bool(spots) or has_silent_links
     stuck = job.ports.rows.filter(pl.col("saturated"), job.span.holds()).select("device", "port").unique().rows()
     if names := [port_name(port) for port in stuck if near[around.row_of[port]]]:
         not_checked.append(f"counters are stuck at their largest value on {listed(names)}: their rates are unknown")

@@ -13,7 +13,7 @@ from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, moment, spa
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents import evidence
 from tailwatch_pipelines.incidents.agreement import Term
-from tailwatch_pipelines.incidents.checks import add_checks
+from tailwatch_pipelines.incidents.checks import add_checks, gpus_seen, links_seen, ranks_seen
 from tailwatch_pipelines.incidents.fit import Fit
 from tailwatch_pipelines.incidents.results import Diagnosis, Explanation, Interval
 from tailwatch_pipelines.incidents.slowdowns import Slowdown, best_stretch, scale_of, stretches
@@ -257,11 +257,14 @@ class _Diagnoser:
         own = np.r_[tuple(spans)]
         healthy_seconds = (cells.end - cells.start - slowdown.lost - cells.levelled)[own].sum()
         ratio = 1 + lost[own].sum() / healthy_seconds
+        during = np.bincount(self.merged[own], minlength=len(self.around.loss)) > 0
         if fit:
-            during = np.bincount(self.merged[own], minlength=len(self.around.loss)) > 0
             if not isinstance(self.job, Replicas):
                 explanation.evidence += evidence.of_loss(slowdown, own, self.around, during)
             add_checks(explanation, self.around, fit, during, self._transfers())
+        elif not explanation.seen:
+            seen = [one for count in (ranks_seen, gpus_seen, links_seen) for one in count(self.around, during)]
+            explanation = explanation.model_copy(update={"seen": seen})
         # A fault that comes and goes is not over until it has stayed away for longer than it did before.
         rests = [cells.start[b.start] - cells.end[a.stop - 1] for a, b in pairwise(spans)]
         quiet = cells.end[-1] - cells.end[spans[-1].stop - 1]

@@ -8,6 +8,7 @@ from tailwatch_pipelines.history import LATEST
 from tailwatch_pipelines.incidents.results import Diagnosis, Incident, Interval
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS, runbook_path
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
+from tailwatch_pipelines.seen import unseen
 from tailwatch_pipelines.wording import listed
 
 # The evidence of more jobs than this repeats itself.
@@ -84,7 +85,7 @@ def _with_stall(death: Diagnosis, stall: Diagnosis) -> Diagnosis:
     is_placed = [any(one.role == "origin" and one.device for one in it.culprits) for it in (own, live)]
     best = live if death.death.blame == "unknown" and is_placed == [False, True] else own
     evidence = [*best.evidence, *(own if best is live else live).evidence]
-    explanation = best.model_copy(update={"evidence": evidence})
+    explanation = best.model_copy(update={"evidence": evidence, "seen": [*own.seen, *live.seen]})
     # Dumps alone do not show that the job has gone, and its GPUs may go on spinning after its timeouts.
     is_over = death.death.state == "failed" and (stall.end is None or death.death.restart_seconds is not None)
     end = death.last_seen if is_over else max(death.last_seen, stall.last_seen)
@@ -131,6 +132,7 @@ def report(members: Group, id: str) -> Incident:
         *(one for other in witnesses[1:JOBS_WITH_EVIDENCE] for one in other.evidence[1 if other.key else 0 :]),
     ]
     cleared = [{note.partition(":")[0] for note in one.ruled_out} | {"coincidence"} for one in witnesses]
+    unknowns = [note for one in witnesses for note in [*one.not_checked, unseen(one.seen)] if note]
     return Incident(
         id=id,
         start=min(one.start for one in clear),
@@ -151,11 +153,12 @@ def report(members: Group, id: str) -> Incident:
         ruled_out=[
             note for note in lead.ruled_out if all({note.partition(":")[0], "the network"} & one for one in cleared)
         ],
-        not_checked=list(dict.fromkeys(note for one in witnesses for note in one.not_checked)),
+        not_checked=list(dict.fromkeys(unknowns)),
         correlation=lead.correlation,
         last_seen=max(one.last_seen for one in clear),
         runbook=runbook_path(lead.cause),
         deaths=sorted((one.death for one in members if one.death), key=lambda one: one.start),
+        seen=[part for one in witnesses for part in one.seen],
     )
 
 

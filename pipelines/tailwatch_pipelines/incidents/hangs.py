@@ -12,7 +12,7 @@ from tailwatch_pipelines.conditions.origins import origins
 from tailwatch_pipelines.conditions.surroundings import Rank, Surroundings
 from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, moment, span_of
 from tailwatch_pipelines.history import INSTANT, Span
-from tailwatch_pipelines.incidents.checks import NO_GPU_COUNT
+from tailwatch_pipelines.incidents.checks import NO_GPU_COUNT, gpus_seen, links_seen
 from tailwatch_pipelines.incidents.evidence import MOST_CULPRITS, gpu_health, of_condition, rank_at, series_of
 from tailwatch_pipelines.incidents.results import Culprit, Diagnosis, Evidence, Explanation, Interval
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
@@ -105,6 +105,7 @@ def diagnose_silence(name: str, silence: Silence, telemetry: Telemetry) -> Diagn
     explanation.evidence.insert(0, Evidence(summary=summary, series=series))
     explanation.not_checked += [] if states else ["no GPU telemetry: only that can show which rank is not waiting"]
     explanation.not_checked += [] if job.gpu_count else [NO_GPU_COUNT.format(name)]
+    explanation.seen = [*gpus_seen(around, late), *links_seen(around, late)]
     # A log that is written every so many steps falls silent before its job does.
     if around.gpu_waiting is not None:
         working = around.end[(around.gpu_waiting < 0.25) & (around.start > silence.start + 60)]

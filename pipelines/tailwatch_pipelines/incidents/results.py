@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from tailwatch_pipelines.conditions.events import Event as Event
 from tailwatch_pipelines.conditions.surroundings import Cause as Cause
 from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.seen import Seen
 
 # Whose fault a death was. A rank that stopped on a host with no sign of a fault is `unknown`.
 Blame = Literal["gpu", "host", "network", "program", "unknown"]
@@ -131,6 +132,8 @@ class Incident(BaseModel):
     last_seen: datetime | None = None
     runbook: str | None = None
     deaths: list[Death] = []
+    # Of each job's ranks, GPUs and links, those that sent data while it lasted.
+    seen: list[Seen] = []
 
 
 class Explanation(BaseModel):
@@ -149,6 +152,7 @@ class Explanation(BaseModel):
     correlation: Correlation | None = None
     ruled_out: list[str] = []
     not_checked: list[str] = []
+    seen: list[Seen] = []
 
 
 class Baseline(BaseModel):

@@ -59,6 +59,8 @@ class AuditReport(BaseModel):
     # Management and storage hosts, and adapters without a host name. They are not held to the rails.
     other_hosts: int
     not_checked: list[str]
+    # How much of the fabric each check covered.
+    seen: list[Seen] = []
 
 
 class Attachment(BaseModel):

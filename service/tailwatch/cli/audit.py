@@ -42,8 +42,9 @@ def audit(
 
 
 def _print_audit(report: "AuditReport", everything: bool) -> None:
+    scope = "what could be checked of " * bool(report.not_checked and not report.findings)
     say(
-        f"{counted(len(report.findings), 'finding')} in {counted(report.links, 'link')}, "
+        f"{counted(len(report.findings), 'finding')} in {scope}{counted(report.links, 'link')}, "
         f"{counted(report.switches, 'switch', 'switches')} and {counted(report.hosts, 'compute host')} "
         f"({report.other_hosts:,} other or unnamed hosts are not held to the rails)",
         "bold",

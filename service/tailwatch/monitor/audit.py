@@ -13,7 +13,7 @@ from tailwatch.monitor.tick import Tick
 from tailwatch.store.store import Store
 from tailwatch_pipelines.history import INSTANT, Span, merge_spans
 from tailwatch_pipelines.reports.audit.port_states import GAUGES, NO_STATES, port_states, verdicts
-from tailwatch_pipelines.reports.audit.report import audit
+from tailwatch_pipelines.reports.audit.report import facts_at, findings_in
 from tailwatch_pipelines.reports.results import Finding
 
 FINDINGS = "findings"
@@ -60,7 +60,7 @@ def update(tick: Tick) -> None:
     states = port_states(store, merge_spans([*spans, *filter(None, [unsaved.within(believed)])]), before)
     current = verdicts(states, limits.down_seconds)
     if described_anew or not current.equals(verdicts(before, limits.down_seconds)):
-        _keep(tick, audit(store, states, time, limits, tick.settings.identity).findings)
+        _keep(tick, findings_in(facts_at(store, states, time, limits, tick.settings.identity)))
         store.state.put(BASIS, basis)
     # Saved last: after a crash, the same samples must again look like news.
     states.write_parquet(buffer := io.BytesIO())

@@ -27,7 +27,8 @@ from tailwatch_pipelines.incidents.results import (
     Moment,
 )
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
-from tailwatch_pipelines.records import ARRIVAL, NO_YEAR
+from tailwatch_pipelines.records import ARRIVAL, DAMAGED, NO_YEAR
+from tailwatch_pipelines.seen import Seen
 
 # Of each source: the job's log, the kernels, and the fabric's events.
 MOST_MOMENTS = 12
@@ -115,7 +116,16 @@ def _explanation(course: Course, causes: Causes, cause: FirstCause) -> Explanati
         evidence=[Evidence(summary=summary) for summary in dict.fromkeys(summaries) if summary],
         ruled_out=[f"the network: the job was stopped by {cause.headline}"] * (cause.network == "no"),
         not_checked=[*unknowns, *_unknowns(course, causes.kernel, cause, culprits)],
+        seen=_dumps_seen(remains, still),
     )
+
+
+def _dumps_seen(remains: Remains, still: Standstill) -> list[Seen]:
+    """A healthy rank or kernel logs nothing, so only dumps can be counted."""
+    if remains.dumps.is_empty():
+        return []
+    ranks, sound = range(max(still.size, remains.size)), set(remains.dumps.remove(state=DAMAGED)["rank"])
+    return [Seen.among(f"ranks' dumps of {remains.job}", ranks, [f"rank {one}" for one in ranks if one not in sound])]
 
 
 def _culprits(causes: Causes, cause: FirstCause) -> list[Culprit]:

@@ -167,14 +167,14 @@ def _among_peers(facts: Facts, links: Sequence[End], measure: Callable[[End], fl
     return {end: found[0] for end, _, own in measured if (found := [usual[c] for c in own if c in usual])}
 
 
-def _setting(facts: Facts, device: str, port: str, key: str) -> str | None:
+def setting_of(facts: Facts, device: str, port: str, key: str) -> str | None:
     return facts.settings.get((device, port, key), facts.settings.get((device, None, key)))
 
 
 def mtu_of(facts: Facts, device: str, port: str) -> int | None:
     if (device, port) in facts.mtus:
         return facts.mtus[device, port]
-    written = re.match(r"[0-9]{2,6}", _setting(facts, device, port, "mtu") or "")
+    written = re.match(r"[0-9]{2,6}", setting_of(facts, device, port, "mtu") or "")
     return int(written[0]) if written else None
 
 
@@ -228,8 +228,8 @@ def pfc_findings(facts: Facts) -> Iterator[Finding]:
     links = [
         (end, priorities(lower), priorities(upper))
         for end in fabric.links()
-        if (lower := _setting(facts, *end[:2], PFC_KEY)) is not None
-        and (upper := _setting(facts, *end[2:4], PFC_KEY)) is not None
+        if (lower := setting_of(facts, *end[:2], PFC_KEY)) is not None
+        and (upper := setting_of(facts, *end[2:4], PFC_KEY)) is not None
         # A switch's default need not apply to the port of a management host.
         and (fabric.serves_gpus(end) or (*end[2:4], PFC_KEY) in facts.settings)
     ]

@@ -23,6 +23,7 @@ from tailwatch_pipelines.reports.job import visibility
 from tailwatch_pipelines.reports.job.endings import ENDINGS, NO_REMAINS, Ending, further_costs, restarts
 from tailwatch_pipelines.reports.job.results import Answer, Attempt, Entry, JobReport, JobVerdict, State
 from tailwatch_pipelines.reports.results import Gap
+from tailwatch_pipelines.seen import qualified
 from tailwatch_pipelines.signals.pace import Activity
 from tailwatch_pipelines.wording import counted, duration_text, figure, listed, period_text
 
@@ -44,7 +45,7 @@ class Findings:
     events: Sequence[Event]
     # The job's own.
     activity: Activity | None
-    # As `visibility.network_gaps` takes it.
+    # As `visibility.blind_links` takes it.
     observed: pl.DataFrame
     # What a source of counters failed to give.
     unread: Sequence[Gap] = ()
@@ -81,6 +82,7 @@ def job_report(
         deaths=judge.deaths,
         restarts=restarts(attempts, judge.deaths),
         verdicts=list(found.verdicts),
+        seen=[one for one in [judge.minutes, *judge.network_seen, *judge.gpus] if one.expected],
     )
 
 
@@ -109,8 +111,11 @@ class _Judge:
             one.gpus for one in found.diagnoses if one.death and one.incident in self.costs and one.job == self.name
         ]
         self.job.gpu_count = max([self.job.gpu_count, *sizes])
-        self.links = visibility.links_of(self.job)
-        self.network_gaps = [*found.unread, *visibility.network_gaps(self.job, self.links, found.observed, span)]
+        self.links, lacking = self.job.links, visibility.blind_links(self.job, found.observed, span)
+        self.minutes, self.gpus = self.steps.minutes(span), self.job.gpus_seen(self.job.gpus)
+        self.network_seen = visibility.network_seen(self.job, lacking)
+        gaps = visibility.network_gaps(self.job, lacking, has_counters=bool(found.observed.height))
+        self.network_gaps = [*found.unread, *gaps]
         self.events = [event for event in found.events if event.harmful and meets(event, self.job)]
         self.deaths = sorted((it for one in own for it in one.deaths if self._is_own(it)), key=lambda it: it.start)
         states = self.job.stays.sort("end")["state"].drop_nulls()
@@ -199,7 +204,9 @@ class _Judge:
 
     def summary(self) -> str:
         how = STOPPED.get(self.ended_as)
-        return self._finding() + (f" It {how}." if how else "")
+        # What its good news rests on: the steps for "not slow", and the fabric for "not the network".
+        basis = [*[self.minutes] * (self.state == "healthy"), *self.network_seen * (self.network == "no")]
+        return qualified(self._finding(), basis) + (f" It {how}." if how else "")
 
     def _finding(self) -> str:
         since = f"Since its data begins, at {self.span.start:%Y-%m-%d %H:%M} UTC, job {self.name}"
@@ -328,10 +335,10 @@ class _Judge:
             *([NO_REMAINS] if self.ending else []),
             *self.doubts,
             *self.network_gaps,
-            *visibility.gpu_gaps(self.job),
+            *visibility.gpu_gaps(self.job, self.gpus),
         ]
-        if unseen := (self.span.start - self.attempt.start).total_seconds():
-            message = f"its first {duration_text(unseen)} lie before the data, and are not judged"
+        if early := (self.span.start - self.attempt.start).total_seconds():
+            message = f"its first {duration_text(early)} lie before the data, and are not judged"
             gaps.insert(0, Gap(kind="before_data", message=message, fix="Give the earlier log and counters too."))
         # An incident's notes repeat these, cause by cause.
         said = {"no_ports": tuple(NETWORK_CAUSES), "no_links": ("no cabling", "the cabling lacks")}

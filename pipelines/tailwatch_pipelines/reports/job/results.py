@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from tailwatch_pipelines.history import LATEST, Span
 from tailwatch_pipelines.incidents.results import Culprit, Death, Incident
 from tailwatch_pipelines.reports.results import Gap
+from tailwatch_pipelines.seen import Seen
 
 State = Literal["healthy", "slow", "hung", "failed", "unknown"]
 Answer = Literal["yes", "no", "unknown"]
@@ -98,3 +99,5 @@ class JobReport(Attempt):
     # Of all its attempts.
     restarts: list[Restart] = []
     verdicts: list[JobVerdict] = []
+    # How much of its time, links and GPUs had data. `not_seen` has the fixes.
+    seen: list[Seen] = []

@@ -1,6 +1,6 @@
 """What the data could have shown of a job. "Not slow" and "not the network" are said only as far as this reaches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -13,6 +13,7 @@ from tailwatch_pipelines.history import Span, merge_spans
 from tailwatch_pipelines.incidents.slowdowns import Slowdown, find_slowdowns, scale_of
 from tailwatch_pipelines.incidents.thresholds import METHOD, IncidentThresholds
 from tailwatch_pipelines.reports.results import Gap
+from tailwatch_pipelines.seen import Seen, unseen
 from tailwatch_pipelines.signals.pace import LEAST_CELLS, RESTART_SECONDS, Activity, paces_of
 from tailwatch_pipelines.signals.ports import ERROR_COUNTERS
 from tailwatch_pipelines.wording import counted, duration_text, listed, period_text, port_name
@@ -41,6 +42,13 @@ class Steps:
     usual_seconds: float | None = None
     # The stretches in which it was clearly slower, for whatever reason.
     slower: list[Slowdown] = field(default_factory=list)
+    # The time after its start-up in which a slowdown would not have shown. None is all of it.
+    unseen_seconds: float | None = None
+
+    def minutes(self, span: Span) -> Seen:
+        whole = max(round(span.seconds / 60), 1)
+        lacking = whole if self.unseen_seconds is None else max(int(self.unseen_seconds / 60), bool(self.gaps))
+        return Seen(what="minutes of its steps", seen=whole - lacking, expected=whole)
 
 
 def steps_seen(
@@ -67,10 +75,10 @@ def steps_seen(
         # Starting up takes minutes, and has no steps.
         del holes[0]
     gaps, longest = [], max(holes, key=lambda hole: hole.seconds, default=None)
-    unseen = sum(hole.seconds for hole in holes)
-    if longest and (longest.seconds > max(LONGEST_HOLE_SECONDS, 3 * cell) or unseen > (1 - SEEN_SHARE) * span.seconds):
+    lacking = sum(hole.seconds for hole in holes)
+    if longest and (longest.seconds > max(LONGEST_HOLE_SECONDS, 3 * cell) or lacking > (1 - SEEN_SHARE) * span.seconds):
         message = (
-            f"no steps were seen for {duration_text(unseen)} of its {duration_text(span.seconds)}, "
+            f"no steps were seen for {duration_text(lacking)} of its {duration_text(span.seconds)}, "
             f"longest from {period_text(longest.start, longest.end)}"
         )
         fix = "Give the whole log; Slurm truncates it at a requeue unless the job has --open-mode=append."
@@ -83,17 +91,35 @@ def steps_seen(
     ]
     usual = float(np.median(np.concatenate([run.duration for run in runs])))
     # Collectives with no rhythm are cut into even cells, which are no steps.
-    return Steps(gaps, seen, usual if paces[0].measure == "steps" else None, slower)
+    return Steps(gaps, seen, usual if paces[0].measure == "steps" else None, slower, lacking)
 
 
-def links_of(job: Job) -> list[tuple[Port, Port]]:
-    """The cables that the job's traffic may cross."""
-    nics = filter(None, map(job.fabric.end, sorted(job.footprint.nics)))
-    return [(end[:2], end[2:4]) for end in [*nics, *job.fabric.uplinks_between(job.footprint.leaves)]]
+def blind_links(job: Job, observed: pl.DataFrame, span: Span) -> dict[tuple[Port, ...], list[str]]:
+    """The job's links that lack signals, by their near ends, and those signals.
+
+    `observed` has, for each device and port, the seconds of `span` in which it reported each of LINK_SIGNALS.
+    """
+    # Counters have no increase in their first and last minute.
+    least = max(min(SEEN_SHARE * span.seconds, span.seconds - 120), 1)
+    lacking: dict[tuple[Port, ...], list[str]] = {}
+    for signal in LINK_SIGNALS:
+        reporting = set(observed.filter(pl.col(signal) >= least).select("device", "port").iter_rows())
+        if blind := tuple(near for near, far in job.links if near not in reporting and far not in reporting):
+            lacking.setdefault(blind, []).append(signal)
+    return lacking
 
 
-def network_gaps(job: Job, links: Sequence[tuple[Port, Port]], observed: pl.DataFrame, span: Span) -> Iterator[Gap]:
-    """`observed` has, for each device and port, the seconds of `span` in which it reported each of LINK_SIGNALS."""
+def network_seen(job: Job, lacking: Iterable[tuple[Port, ...]]) -> list[Seen]:
+    if len(job.hosts) <= 1:
+        return []
+    blind = {port_name(port) for ports in lacking for port in ports}
+    return [
+        Seen.among("hosts in the cabling", job.hosts, job.hosts - job.fabric.hosts),
+        Seen.among("links with all their counters", job.links, blind),
+    ]
+
+
+def network_gaps(job: Job, lacking: Mapping[tuple[Port, ...], list[str]], *, has_counters: bool) -> Iterator[Gap]:
     counters = "Give the switches' and NICs' counters, as files or with --prometheus URL."
     if not job.hosts:
         fix = "Give the output of `sacct -P -D -j ID -o JobID,Start,End,NodeList,AllocTRES`."
@@ -103,32 +129,27 @@ def network_gaps(job: Job, links: Sequence[tuple[Port, Port]], observed: pl.Data
     elif len(job.hosts) == 1:
         message = f"only {listed(job.hosts)} reports, and nothing says whether it had more hosts"
         yield Gap(kind="no_placements", message=message, fix="Give sacct's output for it.")
-    if observed.is_empty():
+    if not has_counters:
         yield Gap(kind="no_ports", message="there are no port counters for its time", fix=counters)
     if uncabled := sorted(job.hosts - job.fabric.hosts):
         message = f"no cabling is known for {listed(uncabled)}, so its paths cannot be followed"
         fix = "Give ibnetdiscover, LLDP, NetBox or a links CSV; `tailwatch doctor` lists names that do not join."
         yield Gap(kind="no_links", message=message, fix=fix, devices=uncabled)
-    # Counters have no increase in their first and last minute.
-    least = max(min(SEEN_SHARE * span.seconds, span.seconds - 120), 1)
-    lacking: dict[tuple[Port, ...], list[str]] = {}
-    for signal in LINK_SIGNALS if observed.height else ():
-        reporting = set(observed.filter(pl.col(signal) >= least).select("device", "port").iter_rows())
-        if blind := tuple(near for near, far in links if near not in reporting and far not in reporting):
-            lacking.setdefault(blind, []).append(signal)
-    for blind, signals in lacking.items():
+    for blind, signals in lacking.items() if has_counters else ():
         message = (
             f"{listed(signals, ranked=True)} are missing for much or all of its time on {len(blind):,} of its "
-            f"{counted(len(links), 'link')} ({listed(map(port_name, blind))})"
+            f"{counted(len(job.links), 'link')} ({listed(map(port_name, blind))})"
         )
         fix = "Collect them at one end of each link at least; `tailwatch doctor` says what each device lacks."
         yield Gap(kind="missing_counter", message=message, fix=fix, devices=sorted({one[0] for one in blind}))
 
 
-def gpu_gaps(job: Job) -> Iterator[Gap]:
-    if job.hosts and not job.gpus:
-        message = "there is no GPU telemetry, so a throttled GPU or a starved host cannot be named"
-        yield Gap(kind="no_gpus", message=message, fix="Give dcgm-exporter's metrics, as files or with --prometheus.")
+def gpu_gaps(job: Job, seen: Sequence[Seen]) -> Iterator[Gap]:
+    if job.hosts and (not job.gpus or unseen(seen)):
+        lack = unseen(seen) if job.gpus else "there is no GPU telemetry"
+        message = f"{lack}, so a throttled GPU or a starved host {'may be missed' if job.gpus else 'cannot be named'}"
+        kind = "silent_gpus" if job.gpus else "no_gpus"
+        yield Gap(kind=kind, message=message, fix="Give dcgm-exporter's metrics, as files or with --prometheus.")
     if not job.gpu_count:
         message = "its GPU count is unknown, so its cost is in seconds of the whole job"
         yield Gap(kind="no_gpu_count", message=message, fix="Give sacct's output with the column AllocTRES.")
