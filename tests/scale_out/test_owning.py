@@ -5,8 +5,10 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from tailwatch.archive.bucket import FORMAT_FILE
 from tailwatch.archive.owner import OwnershipError
 from tailwatch.cli.main import app
+from tailwatch.errors import ArchiveError
 from tailwatch.store.batch import Batch
 from tailwatch.store.rejects import to_store
 from tailwatch.store.sealing import seal_everything
@@ -212,3 +214,45 @@ def test_a_lost_mount_is_an_outage_and_not_an_empty_archive(tmp_path, clock):
         service.archive.follow()
         compact(service)
         assert len(client.get("/api/v1/records/ports").json()["items"]) == 2
+
+
+def two_sealed_hours(owner, archive):
+    commit(archive, ports=ports([*range(10), 3600, 3601, LATER]))
+    follow(owner)
+    compact(owner)
+    assert len(names := bucket_of(archive).names("sealed")) == 2
+    return names
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [lambda data: data[: len(data) // 2], lambda data: data[:4] + bytes(one ^ 0x55 for one in data[4:40]) + data[40:]],
+    ids=["cut", "flipped"],
+)
+def test_a_damaged_sealed_file_is_set_aside_and_is_no_outage(owner, archive, harm):
+    bucket, (first, _) = bucket_of(archive), two_sealed_hours(owner, archive)
+    harmed = harm(bucket.read(first))
+    bucket.write(first, lambda target: target.write(harmed))
+    assert seconds_stored(owner) == [3600, 3601, LATER]
+    (loss,) = owner.store.damage.losses()
+    assert loss.what.startswith(f"{first} cannot be read, so 10 rows of ports")
+
+
+@pytest.mark.xdist_group("kafka")
+def test_an_outage_of_s3_sets_no_file_aside(tmp_path, s3, clock):
+    archive = s3.options(timeout_seconds=1)
+    with open_service(tmp_path / "data", clock, archive=archive) as owner:
+        two_sealed_hours(owner, archive)
+        with s3.frozen(), pytest.raises(ArchiveError, match="does not answer"):
+            seconds_stored(owner)
+        assert (owner.store.damage.losses(), len(seconds_stored(owner))) == ([], 13)
+
+
+def test_nothing_is_set_aside_while_the_archive_answers_with_something_else(owner, archive):
+    bucket = bucket_of(archive)
+    for name in two_sealed_hours(owner, archive):
+        bucket.write(name, lambda target: target.write(b"<html>Down for maintenance</html>"))
+    bucket.delete([FORMAT_FILE])
+    with pytest.raises(ArchiveError):
+        seconds_stored(owner)
+    assert owner.store.damage.losses() == []

@@ -138,6 +138,10 @@ class FolderBucket:
         with self._reaching(), self._files.scanning(names, schema) as rows:
             yield rows
 
+    def whole(self, name: str) -> bytes:
+        with self._reaching():
+            return self._files.whole(name)
+
     def names(self, folder: str) -> list[str]:
         with self._reaching():
             return self._files.names(folder)

@@ -11,6 +11,7 @@ import polars as pl
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
+from tailwatch.archive.bucket import FORMAT_FILE
 from tailwatch.errors import ArchiveError
 from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
@@ -86,6 +87,14 @@ class S3Bucket:
     def scanning(self, names: Sequence[str], schema: Schema) -> Iterator[pl.LazyFrame]:
         with self._reaching():
             yield scan_parquet([f"{self.url}/{name}" for name in names], schema, self._polars_options)
+
+    def whole(self, name: str) -> bytes:
+        with self._reaching():
+            data = bytes(self._store.get(name).bytes())
+        # A proxy may answer every request with a page of its own, and call that success.
+        if b'"format"' not in (self.read(FORMAT_FILE) or b""):
+            raise ArchiveError(f"the archive at {self.url} cannot be used: the server does not give {FORMAT_FILE}")
+        return data
 
     def names(self, folder: str) -> list[str]:
         return list(self.modified(folder))

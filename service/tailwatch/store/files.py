@@ -20,6 +20,9 @@ class FileStore(Protocol):
     def scanning(self, names: Sequence[str], schema: Schema) -> AbstractContextManager[pl.LazyFrame]:
         """The rows of Parquet files, to be collected within the block."""
 
+    def whole(self, name: str) -> bytes:
+        """All of a file that should be there. If these bytes cannot be decoded, that is the file's own fault."""
+
     def names(self, folder: str) -> list[str]:
         """Every file under `folder`, in order."""
 
@@ -46,6 +49,9 @@ class LocalFiles:
     def scanning(self, names: Sequence[str], schema: Schema) -> Iterator[pl.LazyFrame]:
         yield scan_parquet([str(self.folder / name) for name in names], schema)
 
+    def whole(self, name: str) -> bytes:
+        return (self.folder / name).read_bytes()
+
     def names(self, folder: str) -> list[str]:
         files = filter(Path.is_file, (self.folder / folder).rglob("*"))
         return sorted(path.relative_to(self.folder).as_posix() for path in files)
@@ -55,7 +61,9 @@ class LocalFiles:
             (self.folder / name).unlink(missing_ok=True)
 
 
-def scan_parquet(places: list[str], schema: Schema, storage: Mapping[str, object] | None = None) -> pl.LazyFrame:
+def scan_parquet(
+    places: list[str] | bytes, schema: Schema, storage: Mapping[str, object] | None = None
+) -> pl.LazyFrame:
     return pl.scan_parquet(
         places,
         schema=dict(schema),

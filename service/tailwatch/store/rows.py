@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from tailwatch.clock import Clock
+from tailwatch.errors import ArchiveError
 from tailwatch.store import segments
 from tailwatch.store.budget import check_rows, rows_allowed
 from tailwatch.store.damage import Damage
@@ -215,7 +216,7 @@ class Rows:
         try:
             with segments.scanning(self.files, sound, span, where) as rows:
                 return query(rows).collect()
-        except segments.UNREADABLE:
+        except (*segments.UNREADABLE, ArchiveError):
             if not (damaged := [segment for segment in sound if segments.is_damaged(self.files, segment)]):
                 raise
         for segment in damaged:

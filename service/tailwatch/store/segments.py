@@ -12,8 +12,8 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from tailwatch.store.database import Session
-from tailwatch.store.files import FileStore
-from tailwatch_pipelines.history import ALWAYS, Span, Where, matching
+from tailwatch.store.files import FileStore, scan_parquet
+from tailwatch_pipelines.history import Span, Where, matching
 from tailwatch_pipelines.records import RECORDS, RecordName
 
 FOLDER = "sealed"
@@ -87,8 +87,8 @@ def scanning(files: FileStore, segments: Sequence[Segment], span: Span, where: W
 
 
 def is_damaged(files: FileStore, segment: Segment) -> bool:
+    """Fetching and decoding are kept apart, so that an archive's outage raises ArchiveError and condemns nothing."""
     try:
-        with scanning(files, [segment], ALWAYS, None) as rows:
-            return rows.collect().height != segment.rows
+        return scan_parquet(files.whole(segment.path), RECORDS[segment.record].schema).collect().height != segment.rows
     except UNREADABLE:
         return True
