@@ -286,6 +286,8 @@ MESSAGES = Record(
         # An XID, an exit code or a completion's status.
         "code": INTEGER,
         **dict.fromkeys(("comm", "call", "shape", "port", "peer", "pci", "time_basis"), TEXT),
+        # The time is a neighbouring line's, and so may be by another host's clock.
+        "time_guessed": FLAG,
         "waited_us": REAL,
         # The name of a kernel log that does not name its host.
         "file": TEXT,

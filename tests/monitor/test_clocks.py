@@ -4,12 +4,15 @@ import polars as pl
 import pytest
 
 import tailwatch
+from tailwatch.monitor.latencies import read_buckets
 from tailwatch.reports import coverage_of
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.records import concat_records
+from tests.incidents import dead_jobs as dead
 from tests.support.rows import at, frame, ports
 from tests.support.service import SetClock, open_service, store_records
+from tests.support.serving import replica
 from tests.support.shared import SHARED, needs_shared
 
 DAY = 86_400
@@ -121,3 +124,37 @@ def test_a_wrong_clock_changes_no_live_answer(tmp_path, case, host, seconds, cau
         service.monitor.tick()
         (incident,) = service.store.results.overlapping("incidents", Incident)
     assert (incident.cause, incident.culprits[0].device) == (cause, culprit)
+
+
+@pytest.mark.parametrize("ahead", [240, -240])
+@pytest.mark.parametrize("source", ["log", "dumps"])
+def test_a_death_is_read_in_true_time(tmp_path, ahead, source):
+    """A GPU of n1 fails at the stop. By n1's clock, its XID, timeouts and dumps are minutes from the others'."""
+    stop = (dead.STOP - at(0)).total_seconds()
+    calls = job(range(600), lambda host, _: stop - 600 + ahead * (host == 1)).with_columns(
+        job=pl.lit("41"), host=pl.col("host").str.replace("node", "n")
+    )
+    files = {"calls.csv": calls.write_csv(), "sacct": dead.sacct(start=-610), "kernel": dead.xid("n1", ahead, 79)}
+    if source == "log":
+        files["slurm-41.out"] = dead.timeouts([0, 1, 4, 5, 6, 7]) + dead.timeouts([2], seconds=600 + ahead)
+    else:
+        waits = dead.entry("0", 9)
+        late = waits | {"time_created_ns": waits["time_created_ns"] + ahead * 10**9}
+        files |= dead.dumps({rank: [late if rank == 2 else waits] for rank in range(8) if rank != 3})
+    (incident,) = dead.incidents_in(dead.write(tmp_path, files))
+    (death,) = incident.deaths
+    assert (death.blame, incident.culprits[0].device) == ("gpu", "n1")
+    assert abs(death.start - dead.STOP) < timedelta(seconds=1)
+    assert [one.time for one in death.timeline if "Xid" in one.summary] == [dead.STOP]
+    dumped = [str(one) for one in incident.seen if "dumps" in one.what]
+    assert dumped == ["7 of 8 ranks' dumps of 41 (not: rank 3)"] * (source == "dumps")
+
+
+def test_latencies_on_a_wrong_clock_are_summarised_in_true_time(service):
+    served = [replica(600, host=f"node{host}", start=at(120 * (host == 1))) for host in range(3)]
+    calls = job(range(600), lambda host, _: 120 * (host == 1))
+    store_records(service, {"collectives": calls, "latencies": pl.concat(served)})
+    service.monitor.catch_up(only=["incidents"])
+    rows = read_buckets(service.store, service.history(), Span(at(0), at(900)))
+    assert rows.group_by("host").agg(first=pl.min("time"), last=pl.max("time")).drop("host").n_unique() == 1
+    assert rows["host"].n_unique() == 3

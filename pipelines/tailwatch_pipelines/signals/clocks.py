@@ -117,6 +117,15 @@ def revised(
     return sorted(kept)
 
 
+def stamped_ahead(steps: Sequence[ClockStep], host: pl.Expr) -> pl.Expr:
+    """How far ahead a row's `time` is, if the host's own clock stamped it. `steps` are of one record."""
+    latest_first = sorted(steps, reverse=True)
+    return pl.coalesce(
+        *(pl.when(host == one.device, pl.col("time") >= one.since + one.ahead).then(one.ahead) for one in latest_first),
+        timedelta(),
+    )
+
+
 class CorrectedHistory:
     """Rows in true time. Those that a clock stamped twice over, having been set back, are left out."""
 

@@ -14,7 +14,8 @@ from tailwatch_pipelines.incidents.deaths.diagnosis import diagnose
 from tailwatch_pipelines.incidents.deaths.gathering import SAME_DEATH, ActivityOf, gather
 from tailwatch_pipelines.incidents.deaths.remains import Remains
 from tailwatch_pipelines.incidents.results import Diagnosis, Event
-from tailwatch_pipelines.records import ARRIVAL, NO_YEAR
+from tailwatch_pipelines.records import ARRIVAL, NO_YEAR, TEXT
+from tailwatch_pipelines.signals.clocks import ClockStep
 
 
 def reviewed(
@@ -51,7 +52,7 @@ def reviewed(
             due += filter(None, [extent_of(undated["time"])])
     if not (due := merge_spans(due, SAME_DEATH)):
         return [], []
-    remains = list(gather(tick.history, due, activity_of))
+    remains = list(gather(tick.history, due, activity_of, _host_clocks(tick)))
     near = [span.widened(SAME_DEATH, SAME_DEATH) for span in due]
     remains = [one for one in remains if one.span.overlaps(*near) or one.sent.overlaps(*near)]
     limits = tick.settings.incidents
@@ -59,6 +60,13 @@ def reviewed(
     spans = [span.widened(SAME_DEATH, SAME_DEATH) for one in remains for span in (one.span, one.sent)]
     before = [one for one in deaths_in(spans, SAME_DEATH).values() if _was_made_from(one, remains)]
     return before, list(found)
+
+
+def _host_clocks(tick: Tick) -> list[ClockStep]:
+    """As measured by collectives, under the hosts' usual names."""
+    steps = [step for step in tick.store.clock_steps if step.record == "collectives"]
+    names = tick.history.renamed(pl.DataFrame({"device": [step.device for step in steps]}, {"device": TEXT}))
+    return [step._replace(device=name) for step, name in zip(steps, names["device"], strict=True)]
 
 
 def _was_made_from(death: Diagnosis, remains: Sequence[Remains]) -> bool:

@@ -34,10 +34,11 @@ def summarise(tick: Tick) -> list[Span]:
     # A scrape bears on the increase after it, and on whether the one before it was whole.
     changed = [span.widened(MINUTE, LONGEST_INTERVAL) for span in tick.changed.get("latencies", [])]
     spans = list(pieces(tick, "latencies", changed))
+    samples = tick.store.in_true_time()
     for span in spans:
-        rows = tick.store.read("latencies", span.widened(USUAL_INTERVAL, MINUTE), columns=COLUMNS)
+        rows = samples.read("latencies", span.widened(USUAL_INTERVAL, MINUTE), columns=COLUMNS)
         if (rows.group_by(SERIES).agg(pl.col("time").min())["time"] >= span.start).any():
-            rows = tick.store.read("latencies", span.widened(LONGEST_INTERVAL, MINUTE), columns=COLUMNS)
+            rows = samples.read("latencies", span.widened(LONGEST_INTERVAL, MINUTE), columns=COLUMNS)
         grown = increases(rows).filter(span.holds()).sort("time", maintain_order=True)
         grown = grown.with_columns(cohort=(pl.struct("job", "host").hash() // 2).cast(INTEGER))
         tick.store.summaries.replace(LATENCY_BUCKETS, span, grown, timedelta(days=tick.settings.store.raw_days))

@@ -92,7 +92,7 @@ def _summaries(lines: list[tuple[Found, Row]]) -> Iterator[Row]:
         if row["text"].startswith("Root Cause"):
             block |= {"is_first": True}
         elif row["text"].startswith("time"):
-            block |= {"time": row["time"], "time_basis": row.get("time_basis")}
+            block |= {name: row.get(name) for name in ("time", "time_basis", "time_guessed")}
         elif "code" not in row:
             block |= {name: row[name] for name in found.match.groupdict()}
         else:

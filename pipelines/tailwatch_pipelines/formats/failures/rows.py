@@ -67,10 +67,10 @@ class Clock:
             is_soon = following and (following[0] in offsets or one.kind in ("init", "address") or not last)
             if following and is_soon and (after := self.read(following[1])):
                 lines_between = bisect_left(found, following[0], key=lambda other: other.offset) - index
-                yield after | {"time": after["time"] - lines_between * INSTANT}
+                yield after | {"time": after["time"] - lines_between * INSTANT, "time_guessed": True}
             else:
                 near = last or self.unknown
-                yield near | {"time": near["time"] + (index - last_line) * INSTANT}
+                yield near | {"time": near["time"] + (index - last_line) * INSTANT, "time_guessed": True}
 
     def _parsed(self, stamp: re.Match[str], year: int) -> datetime | None:
         month = MONTHS.index(stamp["month"]) + 1 if stamp["month"] in MONTHS else int(stamp["month"])

@@ -1,7 +1,8 @@
 """Sorts messages and dumps by job and by death, and gives them the years and jobs that their files left out."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -12,6 +13,7 @@ from tailwatch_pipelines.formats.failure_patterns import JOB_PHRASES
 from tailwatch_pipelines.history import HOUR, INSTANT, LATEST, MINUTE, Span
 from tailwatch_pipelines.incidents.deaths.remains import Message, Remains, messages_in
 from tailwatch_pipelines.records import ARRIVAL, NO_YEAR, TEXT, WAITING
+from tailwatch_pipelines.signals.clocks import ClockStep, stamped_ahead
 from tailwatch_pipelines.signals.pace import Activity
 
 # These say where ranks ran, and nothing of a failure.
@@ -19,16 +21,25 @@ WHEREABOUTS = ("init", "address")
 # A kernel's log has these too. They are looked up by host.
 _OF_HOSTS = ("link_down", "nic_fault")
 FAILURES = sorted({*(one.kind for one in JOB_PHRASES), "unresponsive", "behind"} - {*WHEREABOUTS, *_OF_HOSTS})
+# The scheduler, NCCL's monitor or another rank says these of a host, by a clock of its own.
+_TOLD_BY_OTHERS = ("node_failure", "out_of_memory", "task_exit", "unresponsive", "behind", "absent", "unfinished")
 # The messages of one death are no further apart than this, as a teardown that hangs is itself timed out.
 SAME_DEATH = timedelta(minutes=15)
 LONGEST_WAIT_US = 86_400e6
 
 ActivityOf = Callable[[str, Span], Activity | None]
 _TIME, _IS_FAILURE = pl.col("time"), ~pl.col("kind").is_in(WHEREABOUTS)
+_IS_SELF_STAMPED = (
+    ~pl.col("kind").is_in(_TOLD_BY_OTHERS)
+    & pl.col("time_guessed").ne_missing(True)
+    & pl.col("time_basis").ne_missing(ARRIVAL)
+)
 
 
-def gather(history: JoinedHistory, changed: Sequence[Span], activity_of: ActivityOf) -> Iterator[Remains]:
-    """All the remains of each job that has some near a change."""
+def gather(
+    history: JoinedHistory, changed: Sequence[Span], activity_of: ActivityOf, clocks: Sequence[ClockStep] = ()
+) -> Iterator[Remains]:
+    """All the remains of each job that has some near a change, in true time where `clocks` has a host's offset."""
     dumped = history.read("dumps")
     logged = history.read("messages", where={"kind": [*FAILURES, *WHEREABOUTS]}).drop_nulls("time")
     if dumped.is_empty() and logged.filter(_IS_FAILURE).is_empty():
@@ -42,7 +53,23 @@ def gather(history: JoinedHistory, changed: Sequence[Span], activity_of: Activit
     rows = _with_jobs(pl.concat([logged, dumps], how="diagonal"), stays)
     near = pl.any_horizontal(span.widened(HOUR, HOUR).holds(name) for span in changed for name in ("time", "sent"))
     for (job,), own in rows.filter((near & _IS_FAILURE).any().over("job")).group_by("job"):
-        yield from _split(job, own, stays.filter(job=job), activity_of)
+        held = stays.filter(job=job)
+        # A rank's host is known only from its run's remains, and which remains are one death only from true times.
+        timed = _in_true_time(own, _split(job, own, held, activity_of), clocks) if clocks else own
+        yield from (replace(one, clocks=clocks) for one in _split(job, timed, held, activity_of))
+
+
+def _in_true_time(rows: pl.DataFrame, runs: Iterable[Remains], clocks: Sequence[ClockStep]) -> pl.DataFrame:
+    ranks, rank = rows["rank"].drop_nulls().unique(), pl.col("rank")
+    placed = [
+        pl.when(run.sent.holds("sent")).then(
+            rank.replace_strict({one: run.host_of(one) for one in ranks}, default=None, return_dtype=TEXT)
+        )
+        for run in runs
+    ]
+    host = pl.when(_IS_SELF_STAMPED).then(pl.coalesce("host", *placed))
+    ahead = rows.with_columns(host=host).select(stamped_ahead(clocks, pl.col("host"))).to_series()
+    return rows.with_columns(pl.col("time", "entered", "since", "until") - ahead)
 
 
 def _duration(column: str) -> pl.Expr:
@@ -140,7 +167,8 @@ def host_messages(
         host=pl.coalesce("host", pl.col("file").replace_strict(named, default=None, return_dtype=TEXT)),
         time=pl.when(pl.col("time_basis") == NO_YEAR).then(in_its_year).otherwise("time"),
     )
-    rows = rows.filter(pl.col("host").is_in(list(hosts)))
+    own_clock = pl.when(_IS_SELF_STAMPED).then("host")
+    rows = rows.filter(pl.col("host").is_in(list(hosts))).with_columns(_TIME - stamped_ahead(remains.clocks, own_clock))
     pids = [f"{one.host} {one.pid}" for one in remains.processes.values()]
     is_ours = pl.format("{} {}", "host", "pid").is_in(pids) | pl.col("host").is_in(list(filter(None, late)))
     zones = pl.when(is_ours, pl.col("kind").is_in(["xid", "gpu_lost", "oom_kill"])).then(_zones(_TIME - onset))

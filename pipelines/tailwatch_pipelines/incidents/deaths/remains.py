@@ -1,6 +1,7 @@
 """What one run of a job left at one time, and where that says its ranks ran."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -10,6 +11,7 @@ import polars as pl
 
 from tailwatch_pipelines.formats.ranks import MOST_RANKS
 from tailwatch_pipelines.history import Span
+from tailwatch_pipelines.signals.clocks import ClockStep
 from tailwatch_pipelines.wording import natural
 
 
@@ -56,6 +58,8 @@ class Remains:
     # Of the run: its `init` and `address` messages, and its tenancies.
     whereabouts: list[Message]
     stays: pl.DataFrame
+    # The wrong clocks, for which its messages and dumps are already corrected.
+    clocks: Sequence[ClockStep] = ()
 
     def of(self, *kinds: str) -> list[Message]:
         return [one for one in self.messages if one.kind in kinds]
