@@ -8,6 +8,7 @@ from tailwatch.monitor.verdicts.evidence import Evidence, rate_spans
 from tailwatch.offline import loaded
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.results import Death
+from tailwatch_pipelines.regressions.compare import compare
 from tailwatch_pipelines.regressions.envelope import accept
 from tailwatch_pipelines.regressions.results import Change, Regression
 from tailwatch_pipelines.regressions.windows import Selection, Window
@@ -27,7 +28,7 @@ from tests.regressions.traffic import (
     timings,
     together,
 )
-from tests.support.service import open_service
+from tests.support.service import client_of, open_service
 from tests.support.shared import SHARED, needs_shared
 
 
@@ -396,3 +397,22 @@ def test_live_data_is_judged_when_its_minute_is_over_or_the_stream_stops(tmp_pat
     assert samples_after(11.25, 11.75) == 40
     assert samples_after(11.75, 12.5) == 100
     assert samples_after(13, 14) == 130
+
+
+def test_failed_work_keeps_a_comparison_on_request_from_passing(service):
+    def compared(**more):
+        minutes = {"before_from": 0, "before_to": 10, "after_from": 10, "after_to": 20}
+        periods = {name: at(minute).isoformat() for name, minute in minutes.items()}
+        return client_of(service).get("/api/v1/compare", params=periods | more).raise_for_status().json()
+
+    analysed(service, job("a", "h1", 0, 20), ended("CANCELLED", 12), ended("FAILED", 3, 7, 14, 18))
+    assert compared()["verdict"] == "no_change"
+    analysed(service, ended("NODE_FAIL", 16, host="h3"))
+    found = compared()
+    assert (found["verdict"], found["seen"][-1]["missing"]) == ("inconclusive", ["j16 ended as NODE_FAIL on h3"])
+    assert compared(job="a")["verdict"] == "no_change"
+
+
+@pytest.mark.parametrize(("state", "verdict"), [("COMPLETED", "no_change"), ("NODE_FAIL", "inconclusive")])
+def test_failed_work_keeps_a_comparison_of_files_from_passing(state, verdict):
+    assert compare(job("a", "h1", 0, 10), together(job("a", "h1", 10, 20), ended(state, 16))).verdict == verdict

@@ -8,8 +8,9 @@ import polars as pl
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.placement import tenancies
 from tailwatch_pipelines.histograms import SHORTEST_US
+from tailwatch_pipelines.history import ALWAYS, Span, extent_of
 from tailwatch_pipelines.records import INTEGER, RECORDS, Records
-from tailwatch_pipelines.regressions import differences
+from tailwatch_pipelines.regressions import differences, failures
 from tailwatch_pipelines.regressions.combinations import judge_crossed_runs, new_values, with_conditions
 from tailwatch_pipelines.regressions.judge import Finding, judge
 from tailwatch_pipelines.regressions.latencies import judge_latencies
@@ -57,7 +58,16 @@ def compare(
     if old["latencies"].height or new["latencies"].height:
         served = Periods(*(increases(side["latencies"], timedelta.max, lone_too=True) for side in sides))
         findings.append(judge_latencies(served, thresholds))
+    findings = failures.withheld(findings, failures.survivors(*map(_work, sides)))
     return conclude(findings, _differences(old, new), changed=new_values(old["settings"], new["settings"]))
+
+
+def _work(side: Records) -> list[tuple[failures.Work, Span]]:
+    """The scheduler's word on how the side's jobs ended."""
+    stays = tenancies(side["placements"])
+    times = [side[name]["time"] for name in ("collectives", "timings", "latencies")]
+    known = extent_of(pl.concat([*times, stays["start"]]))
+    return [(one, ALWAYS) for one in failures.work_of(failures.so_far(stays, known.end), (), ())] if known else []
 
 
 def _complete(records: Records) -> Records:

@@ -8,10 +8,11 @@ from typing import Literal, NamedTuple
 import polars as pl
 from scipy.special import bdtrc
 
-from tailwatch_pipelines.history import MINUTE, Span, merge_spans
+from tailwatch_pipelines.history import LATEST, MINUTE, Span, merge_spans
 from tailwatch_pipelines.incidents.results import Death
 from tailwatch_pipelines.job_states import FAILURES, HOST_FAILURES
 from tailwatch_pipelines.regressions.fleet import Cohort
+from tailwatch_pipelines.regressions.judge import Finding
 from tailwatch_pipelines.seen import Seen
 from tailwatch_pipelines.wording import listed
 
@@ -75,6 +76,22 @@ def survivors(before: Sequence[tuple[Work, Span]], after: Sequence[tuple[Work, S
 def any_failure(stays: pl.DataFrame, deaths: Iterable[Death], since: datetime) -> bool:
     failed = stays.filter(pl.col("state").is_in(FAILURES), pl.col("end") >= since)
     return bool(failed.height) or any(death.start >= since for death in deaths)
+
+
+def withheld(findings: Sequence[Finding], jobs: Seen | None) -> list[Finding]:
+    """Nothing passes beside failed `jobs`."""
+    if jobs is None or jobs.whole:
+        return list(findings)
+    said = [failed_text(jobs)]
+    return [*(one.withheld(said) for one in findings), Finding("inconclusive", [], said, seen=[jobs])]
+
+
+def so_far(stays: pl.DataFrame, latest: datetime) -> pl.DataFrame:
+    """A job that still runs has no running time beyond the data, which matters where a side has no end."""
+    end = pl.col("end")
+    return stays.with_columns(
+        end=pl.when(end == LATEST).then(pl.max_horizontal("start", pl.lit(latest))).otherwise(end)
+    )
 
 
 def failed_text(jobs: Seen) -> str:

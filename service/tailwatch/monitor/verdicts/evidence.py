@@ -17,9 +17,8 @@ from tailwatch_pipelines.fabric.scopes import Names
 from tailwatch_pipelines.history import EARLIEST, MINUTE, Span, floor_to, merge_spans
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.records import TEXT, TIME
-from tailwatch_pipelines.regressions import differences, samples
+from tailwatch_pipelines.regressions import differences, failures, samples
 from tailwatch_pipelines.regressions.combinations import in_force, judge_crossed_runs, with_conditions
-from tailwatch_pipelines.regressions.failures import failed_text
 from tailwatch_pipelines.regressions.fleet import Fleet, cohorts_of
 from tailwatch_pipelines.regressions.judge import Finding, judge
 from tailwatch_pipelines.regressions.matching import Matched, match
@@ -94,6 +93,16 @@ class Evidence:
     def incidents(self, span: Span) -> list[Incident]:
         return self.store.results.overlapping("incidents", Incident, span)
 
+    def work(self, span: Span, fleet: Fleet, since: datetime) -> list[failures.Work]:
+        """What ran in the span and how it ended. Empty where nothing failed `since`."""
+        stays = self.history.tenancies(span)
+        deaths = [death for incident in self.incidents(span) for death in incident.deaths]
+        if not failures.any_failure(stays, deaths, since):
+            return []
+        ran, cohorts = summaries.cohort_spans(self.store, span), fleet.cohorts
+        sampled = [failures.Work(cohorts[number], ran[number]) for number in ran.keys() & cohorts.keys()]
+        return failures.work_of(failures.so_far(stays, self.store.watermark() or self.store.clock()), deaths, sampled)
+
     def runs(self, span: Span) -> pl.DataFrame:
         return self.store.summaries.read(summaries.RUNS, summaries.RUNS_SCHEMA, span)
 
@@ -136,9 +145,7 @@ class Evidence:
             findings.append(judge_crossed_runs(runs, (old, new), self.thresholds))
             found += differences.setting_differences(old, new) + differences.algorithm_differences(*runs)
             found += differences.placement_differences(*(self.run_hosts(side)["host"].to_list() for side in runs))
-        if failed:
-            said = [failed_text(failed)]
-            findings = [*(one.withheld(said) for one in findings), Finding("inconclusive", [], said, seen=[failed])]
+        findings = failures.withheld(findings, failed)
         verdict = conclude(findings, found, [*notes, *(one.summary for one in selection.confounders)], changed)
         if verdict.verdict == "regression":
             tangled = (one.summary for one in selection.confounders if not one.separated)

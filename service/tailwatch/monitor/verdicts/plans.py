@@ -111,13 +111,8 @@ class Plan:
         change, evidence, first = self.change, self.evidence, self._undone or self.change
         # A rollback is held against the time before the change that it undoes.
         before, after = Span(self._reach(first).start, first.time), Span(change.time, self.depends_on.end)
-        whole = Span(before.start, after.end)
-        stays = evidence.history.tenancies(whole)
-        deaths = [death for incident in evidence.incidents(whole) for death in incident.deaths]
-        if not failures.any_failure(stays, deaths, change.time):
+        if not (work := evidence.work(Span(before.start, after.end), self.fleet, change.time)):
             return None
-        ran, cohorts = summaries.cohort_spans(evidence.store, whole), self.fleet.cohorts
-        work = failures.work_of(stays, deaths, [failures.Work(cohorts[n], ran[n]) for n in ran.keys() & cohorts.keys()])
         fleet = self.fleet.with_cohorts(one.cohort for one in work)
         exposures = fleet.exposures(switch_times(change))
         thresholds = evidence.thresholds.model_copy(update={"warmup_seconds": 0})

@@ -1,7 +1,7 @@
 """Comparisons on request: any two periods, versions or sets of hosts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Literal
 
@@ -12,9 +12,11 @@ from tailwatch.monitor.verdicts.evidence import Evidence
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.scopes import scope_names, unmatched_text
 from tailwatch_pipelines.history import ALWAYS, EARLIEST, Span
+from tailwatch_pipelines.regressions import failures
 from tailwatch_pipelines.regressions.fleet import Fleet, in_both, running, timelines, wanted_versions
 from tailwatch_pipelines.regressions.results import Verdict
 from tailwatch_pipelines.regressions.windows import Selection, Window, without_faults
+from tailwatch_pipelines.seen import Seen
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,25 @@ def compare_stored(evidence: Evidence, before: Choice, after: Choice, job: str |
         notes.insert(0, unmatched_text(unknown))
     wanted = _wanted(after, evidence)
     return evidence.weigh(
-        selection, fleet, runs, any_job=bool(after.hosts or before.hosts), notes=notes, changed=wanted
+        selection,
+        fleet,
+        runs,
+        any_job=bool(after.hosts or before.hosts),
+        notes=notes,
+        changed=wanted,
+        failed=_survivors(evidence, (before, after), job, fleet, hull),
+    )
+
+
+def _survivors(evidence: Evidence, sides: tuple[Choice, Choice], job: str | None, fleet: Fleet, hull: Span) -> Seen:
+    """Work that failed leaves few samples or none, so it is chosen by its placement."""
+    work = evidence.work(hull, fleet, sides[1].span.start)
+    # A failure while a new version warms up counts too.
+    at_once = replace(evidence, thresholds=evidence.thresholds.model_copy(update={"warmup_seconds": 0}))
+    old, new = (chosen_spans(one, job, fleet.with_cohorts(it.cohort for it in work), at_once) for one in sides)
+    shared = {number for number in old.keys() & new.keys() if in_both(old[number], new[number])}
+    return failures.survivors(
+        *([(work[number], span) for number in side.keys() - shared for span in side[number]] for side in (old, new))
     )
 
 
