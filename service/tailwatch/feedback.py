@@ -12,11 +12,12 @@ from tailwatch_pipelines.incidents.feedback import Feedback, Found, at_once, las
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.reports.accuracy import Accuracy, accuracy
 from tailwatch_pipelines.reports.case.files import AFTER, BEFORE, case_files, case_span
-from tailwatch_pipelines.wording import stable_id
+from tailwatch_pipelines.wording import closest, stable_id
 
 
 class FeedbackEntry(Feedback):
     stands: bool = Field(description="False once later feedback has replaced it.")
+    warnings: list[str] = Field([], description="Only in the answer to giving it: names that the store does not know.")
 
 
 def incident_named(service: Service, id: str) -> Incident | None:
@@ -31,7 +32,7 @@ def give(service: Service, incident: Incident, found: Found) -> FeedbackEntry:
     """It is on disk when this returns."""
     results = service.store.results
     evidence = [one.model_copy(update={"series": []}) for one in incident.evidence]
-    found = _spelled_as_known(service, incident, found)
+    found, warnings = _spelled_as_known(service, incident, found)
     with service.store.database.write_lock:
         number = 1 + max((one.number for one in _newest_first(service)), default=0)
         near, earlier = results.overlapping(INCIDENTS, Incident, lasted(incident)), history_of(service, incident)
@@ -45,7 +46,7 @@ def give(service: Service, incident: Incident, found: Found) -> FeedbackEntry:
             beside=[one.id for one in at_once(incident, near) if one.id != incident.id],
         )
         results.put(FEEDBACK, [feedback])
-    return FeedbackEntry(**dict(feedback), stands=True)
+    return FeedbackEntry(**dict(feedback), stands=True, warnings=warnings)
 
 
 def entries(service: Service, span: Span) -> list[FeedbackEntry]:
@@ -98,12 +99,21 @@ def _is_all_in(service: Service, earlier: Feedback, incident: Incident) -> bool:
     return all(one.id == incident.id for one in successors(earlier, near))
 
 
-def _spelled_as_known(service: Service, incident: Incident, found: Found) -> Found:
-    """So that `NODE07` or a short host name is not taken for another culprit."""
+def _spelled_as_known(service: Service, incident: Incident, found: Found) -> tuple[Found, list[str]]:
+    """So that `NODE07` or a short host name is not taken for another culprit. Also gives what is not known at all."""
     if found.device is None:
-        return found
-    known = service.history().names().select("device", "port").rows()
+        return found, []
+    history = service.history()
+    known = history.names().select("device", "port").drop_nulls("device").rows()
+    known += [*history.fabric(incident.start).by_port, *((host, None) for host in history.hosts.known)]
+    known += history.read("settings").select("device", "port").unique().rows()
     for one in incident.culprits:
         known += [end for end in ((one.device, one.port), (one.peer_device, one.peer_port)) if end[0]]
     device, port = known_as(found.device, found.port, known, service.settings.identity)
-    return found.model_copy(update={"device": device, "port": port})
+    devices, ports = {name for name, _ in known}, {own for name, own in known if name == device and own}
+    warnings = []
+    if device not in devices:
+        warnings.append(f"the feedback is kept, but no device named {device} is known{closest(device, devices)}")
+    elif port and ports and port not in ports:
+        warnings.append(f"the feedback is kept, but no port {port} of {device} is known{closest(port, ports)}")
+    return found.model_copy(update={"device": device, "port": port}), warnings

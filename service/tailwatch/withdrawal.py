@@ -5,6 +5,7 @@ from typing import Any, Literal
 import polars as pl
 from pydantic import BaseModel, ConfigDict, Field
 
+from tailwatch.ingest.batching import as_input
 from tailwatch.monitor.verdicts.stage import CHANGES
 from tailwatch.service import Service
 from tailwatch.spans import span_between
@@ -58,8 +59,7 @@ def withdraw(service: Service, record: Withdrawable, choice: Choice) -> Withdraw
     service.store.withdraw({record: rows})
     if choice.id and rows.height:
         service.store.results.delete(CHANGES, [choice.id])
-    stated = [{name: cell for name, cell in row.items() if cell is not None} for row in rows.iter_rows(named=True)]
-    return Withdrawn(withdrawn=rows.height, rows=[{"record": record, **row} for row in stated])
+    return Withdrawn(withdrawn=rows.height, rows=as_input(record, rows))
 
 
 def _at_device(service: Service, record: Withdrawable, rows: pl.DataFrame, choice: Choice) -> pl.Series:

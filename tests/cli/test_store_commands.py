@@ -5,7 +5,9 @@ import threading
 
 import polars as pl
 import pytest
+from typer.testing import CliRunner
 
+from tailwatch.cli.main import app
 from tests.support.commands import tailwatch
 from tests.support.programs import free_port
 from tests.support.rows import ports
@@ -92,3 +94,21 @@ def test_help_loads_none_of_the_heavy_libraries():
     heavy = {"polars", "duckdb", "numpy", "scipy", "pyarrow", "fastapi", "pydantic", "aiokafka", "httpx", "plotly"}
     assert "tailwatch.cli.analyze" in loaded
     assert not heavy & set(loaded)
+
+
+def test_replacing_prints_what_it_withdrew_and_those_lines_put_it_back(tmp_path):
+    def ingest(name, text, *flags):
+        (tmp_path / name).write_text(text)
+        return (
+            CliRunner().invoke(app, ["ingest", str(tmp_path / name), "--data", str(tmp_path / "data"), *flags]).stdout
+        )
+
+    kept = "job,host,start\n7,node0,2026-11-02\n"
+    ingest("all.csv", kept + "7,node9,2026-11-02\n")
+    told, rows = ingest("fewer.csv", kept, "--replace").split("it:\n")
+    assert "1 rows withdrawn. To put them back" in told
+    assert json.loads(rows) == {"record": "placements", "job": "7", "host": "node9", "start": "2026-11-02T00:00:00Z"}
+    assert ingest("fewer.csv", kept, "--replace").endswith("\n0 rows withdrawn\n")
+    ingest("undo.jsonl", rows)
+    with open_service(tmp_path / "data") as service:
+        assert sorted(service.store.read("placements")["host"]) == ["node0", "node9"]

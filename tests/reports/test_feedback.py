@@ -222,3 +222,20 @@ def test_the_scorer_accepts_a_case(exported):
     done = subprocess.run(command, capture_output=True, text=True)
     assert "wholly right 1/1; false 0" in done.stdout
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("place", "warning"),
+    [
+        ({"device": "NODE5"}, None),
+        ({"device": "leaf1", "port": "swp1"}, None),
+        ({"device": "nodde5"}, "no device named nodde5 is known; did you mean node5?"),
+        ({"device": "leaf1", "port": "swp11"}, "no port swp11 of leaf1 is known; did you mean swp1?"),
+    ],
+)
+def test_feedback_on_an_unknown_name_is_kept_and_says_so(site, place, warning):
+    store_records(site.service, {"placements": placed([stay("b", "node5", 0, 10)])})
+    site.analysed(slow("one"))
+    given = site.say("one", "link_down", **place)
+    assert given["warnings"] == ([f"the feedback is kept, but {warning}"] if warning else [])
+    assert [one["device"] for one in site.get("feedback")["items"]] == [place["device"].lower()]

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import typer
 
 from tailwatch.cli import flags
-from tailwatch.cli.output import print_table, say, show
+from tailwatch.cli.output import print_table, say, show, warn
 from tailwatch.cli.source import Source
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.wording import counted, figure
@@ -45,6 +45,8 @@ def feedback(
     route = _route(incident, "feedback")
     with Client(url) as client:
         answer = client.get(route) if cause is None else client.post(route, found)
+    for warning in answer.get("warnings", ()):
+        warn(warning)
     show(answer, as_json, _print_feedback)
 
 

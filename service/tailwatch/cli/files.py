@@ -118,8 +118,19 @@ def ingest(
         print_json(Pulled(**dict(receipt), gaps=pulled.gaps) if prometheus else receipt)
     else:
         say(f"{receipt.accepted:,} rows accepted, {receipt.rejected:,} rejected")
+        if replaces:
+            _print_withdrawn(receipt)
     if pulled.gaps or (receipt.rejected and not receipt.accepted):
         raise typer.Exit(2)
+
+
+def _print_withdrawn(receipt: "Receipt") -> None:
+    from pydantic_core import to_json
+
+    undo = ". To put them back, save these lines as a .jsonl file and ingest it:" * bool(receipt.withdrawn)
+    say(f"{len(receipt.withdrawn):,} rows withdrawn{undo}")
+    for row in receipt.withdrawn:
+        print(to_json(row).decode())
 
 
 def _relay(url: str, settings: "Settings", span: "Span") -> "Pulled":

@@ -1,12 +1,14 @@
 """From what a decoder made of some bytes to what the store commits."""
 
 import hashlib
+import operator
 from collections.abc import Sequence
 from datetime import datetime
 from fnmatch import fnmatchcase
+from typing import Any
 
 import polars as pl
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tailwatch.store.batch import Batch
 from tailwatch.store.rejects import to_store
@@ -28,6 +30,9 @@ class Receipt(BaseModel):
     errors: list[str] = []
     warnings: list[str] = []
     format: str | None = None
+    withdrawn: list[dict[str, Any]] = Field(
+        [], description="The stored rows that it replaced. Ingest them to put them back.", exclude_if=operator.not_
+    )
 
     def __add__(self, other: "Receipt") -> "Receipt":
         return Receipt(
@@ -36,6 +41,7 @@ class Receipt(BaseModel):
             errors=(self.errors + other.errors)[:MAX_ERRORS_SHOWN],
             warnings=list(dict.fromkeys(self.warnings + other.warnings))[:MAX_ERRORS_SHOWN],
             format=self.format or other.format,
+            withdrawn=self.withdrawn + other.withdrawn,
         )
 
 
@@ -81,7 +87,14 @@ def receipt_of(batch: Batch, decoded: Decoded) -> Receipt:
         errors=[str(Reject(reject.source, reject.line, reject.reason)) for reject in shown],
         warnings=[*map(_replacement, batch.replaced.items()), *decoded.warnings][:MAX_ERRORS_SHOWN],
         format=decoded.format or None,
+        withdrawn=[row for record, rows in batch.replaced.items() for row in as_input(record, rows)],
     )
+
+
+def as_input(record: RecordName, rows: pl.DataFrame) -> list[dict[str, Any]]:
+    """Rows as JSON Lines would give them."""
+    stated = ({name: cell for name, cell in row.items() if cell is not None} for row in rows.iter_rows(named=True))
+    return [{"record": record, **row} for row in stated]
 
 
 def warn_of_guessed_times(decoded: Decoded, written: datetime | None) -> Decoded:
