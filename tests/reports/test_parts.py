@@ -449,3 +449,14 @@ def test_missing_data_is_not_an_all_clear(service):
     cables = frame("links", [link("leaf1 p", "spine1 p1"), link("leaf2 p", "spine1 p2")])
     later = analysed(service, ports=[port("leaf1", "p", 2 + DAYS[:9])], links=[cables])
     assert later.not_checked[0] == "Only 1 of 2 cabled links were heard from in the last day (not: leaf2 p)"
+
+
+@pytest.mark.parametrize(("gauge", "name"), [(0, "b"), (during((9, 99), value=79), "b GPU 1")], ids=["log", "both"])
+def test_a_death_by_a_gpu_of_unknown_index_is_listed_once(service, gauge, name):
+    line = f"{at(9 * DAY).isoformat()} b kernel: NVRM: Xid (PCI:0000:3b:00): 79, pid=1, name=python, Fault\n"
+    service.store.append([Batch(read(line).records)])
+    died = incident(1, 9, "hang", ["j"], device="b")
+    told = {"state": "hung", "blame": "gpu", "network": "no", "action": "drain", "next_step": ""}
+    died.deaths = [Death(job="j", start=died.start, end=died.end, **told)]
+    (item,) = analysed(service, [died], gpus=[gpu("b", 0), gpu("b", 1, xid=gauge)]).items
+    assert (item.kind, item.name, item.signals, item.lost_gpu_seconds) == ("gpu", name, ["xid", "incidents"], 3600)

@@ -59,10 +59,12 @@ def _is_own_doing(incident: Incident) -> bool:
     return incident.cause in DEATHS and {death.blame for death in incident.deaths} == {"program"}
 
 
-def blamed(incidents: Iterable[Incident], fabric: Fabric, lives: Lives) -> Blamed:
+def blamed(incidents: Iterable[Incident], fabric: Fabric, lives: Lives, struck: Mapping[str, Part]) -> Blamed:
+    """`struck` has the GPU, by incident, where an incident names only its host."""
     found: defaultdict[tuple[Part, bool], list[Incident]] = defaultdict(list)
     for incident in incidents:
         part = part_blamed(incident, fabric)
+        part = part and struck.get(incident.id, part)
         if part and (is_past := lives.is_past(part, incident.start, incident.start)) is not None:
             found[part, is_past].append(incident)
     return found
@@ -71,8 +73,9 @@ def blamed(incidents: Iterable[Incident], fabric: Fabric, lives: Lives) -> Blame
 def culprit_faults(by_part: Blamed, stays: pl.DataFrame, now: datetime, limits: PartThresholds) -> Iterator[Fault]:
     """`stays` are as `attempts` gives them. A host answers for its GPUs, unless one of them is nearly always it."""
     by_host: defaultdict[tuple[Part, bool], list[Incident]] = defaultdict(list)
+    part_of = {incident.id: part for (part, _), own in by_part.items() for incident in own}
     for (part, is_past), own in by_part.items():
-        if part.port:
+        if part.kind in ("link", "nic"):
             yield _recurring(part, is_past, own, now, limits)
         else:
             by_host[Part("host", part.device), is_past] += own
@@ -87,8 +90,8 @@ def culprit_faults(by_part: Blamed, stays: pl.DataFrame, now: datetime, limits: 
 
     for (host, is_past), own in sorted(by_host.items(), key=lambda item: chance_of(item[0][0], len(item[1]))):
         own.sort(key=lambda incident: incident.start)
-        gpu, count = Counter(incident.culprits[0].gpu for incident in own).most_common(1)[0]
-        part = Part("gpu", host.device, gpu=gpu) if gpu is not None and 4 * count >= 3 * len(own) else host
+        usual, count = Counter(part_of[incident.id] for incident in own).most_common(1)[0]
+        part = usual if 4 * count >= 3 * len(own) else host
         fault = _recurring(part, is_past, own, now, limits)
         share = worked[host.device] / all_worked if worked.get(host.device) else None
         chance = chance_of(host, len(own))

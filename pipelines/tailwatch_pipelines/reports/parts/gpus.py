@@ -23,6 +23,11 @@ WATCHED_THROTTLE = timedelta(minutes=30)
 SHOWN_WITHIN = timedelta(minutes=15)
 # A GPU goes by its PCI address only where nothing gives its index.
 _GPU = ("device", "gpu", "pci")
+_XID = pl.col("xid")
+# The gauge holds its last code for ever, so only a new code is news.
+_IS_NEWS = (
+    _XID.is_in(HARDWARE_XIDS) & (_XID.ne_missing(_XID.forward_fill().shift().over(_GPU)) | pl.col("is_logged"))
+).fill_null(False)
 
 Row = dict[str, Any]
 
@@ -59,6 +64,22 @@ def with_logged(states: pl.DataFrame, logged: pl.DataFrame, incidents: Iterable[
     return pl.concat([states, logged], how="diagonal").sort("time", maintain_order=True)
 
 
+def struck_gpus(states: pl.DataFrame, incidents: Iterable[Incident]) -> dict[str, Part]:
+    """By incident, for the deaths by a GPU of unknown index: the one GPU of that host with an XID at about that time."""
+    news = states.filter(_IS_NEWS)
+
+    def struck(incident: Incident) -> Part | None:
+        deaths = [death for death in incident.deaths if death.blame == "gpu"]
+        if not deaths or not incident.culprits or incident.culprits[0].gpu is not None:
+            return None
+        then = Span(deaths[0].start, deaths[-1].end).widened(SHOWN_WITHIN, SHOWN_WITHIN)
+        own = news.filter(then.holds(), pl.col("device").eq_missing(incident.culprits[0].device))
+        found = own.select("device", "pci", "gpu").unique()
+        return Part("gpu", *found.row(0)) if found.height == 1 else None
+
+    return {incident.id: part for incident in incidents if (part := struck(incident))}
+
+
 def new_gpus(states: pl.DataFrame) -> list[Replacement]:
     """A UUID that is new to its host. The others only change numbers when one of them drops out."""
     firsts = states.drop_nulls("uuid").with_columns(began=pl.col("time").first().over(_GPU))
@@ -77,9 +98,7 @@ def state_faults(
     """`states` are as `with_logged` gives them."""
     xid, hour, which = pl.col("xid"), pl.col("time").dt.truncate("1h"), pl.struct("gpu", "pci")
     is_suspect = (pl.any_horizontal(pl.col(GPU_MEMORY) > 0) | xid.is_in(HARDWARE_XIDS)).any().over(_GPU)
-    # The gauge holds its last code for ever, so only a new code is news.
-    is_news = xid.is_in(HARDWARE_XIDS) & (xid.ne_missing(xid.forward_fill().shift().over(_GPU)) | pl.col("is_logged"))
-    rows = states.with_columns(is_news=is_news.fill_null(False), of=which.n_unique().over("device"))
+    rows = states.with_columns(is_news=_IS_NEWS, of=which.n_unique().over("device"))
     struck = rows.filter("is_news").group_by(_GPU).agg(hour.n_unique())["time"]
     needed = beyond_chance(struck, rows.select(_GPU).n_unique(), limits.recurrences)
     together = which.filter("is_news").n_unique().over("device", hour)

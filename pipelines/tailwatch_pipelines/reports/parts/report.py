@@ -77,7 +77,9 @@ class _Review:
             *recorded(history, self.now, self.fabric, parts),
         ]
         self.lives = Lives(replacements, self.now)
-        self.blamed = culprits.blamed(found.incidents, self.fabric, self.lives)
+        self.blamed = culprits.blamed(
+            found.incidents, self.fabric, self.lives, gpus.struck_gpus(self.states, found.incidents)
+        )
 
     def _gpu_counts(self) -> dict[str, int]:
         """By the most that any source knows of."""
