@@ -220,7 +220,8 @@ def two_sealed_hours(owner, archive):
     commit(archive, ports=ports([*range(10), 3600, 3601, LATER]))
     follow(owner)
     compact(owner)
-    assert len(names := bucket_of(archive).names("sealed")) == 2
+    names = bucket_of(archive).names("sealed")
+    assert len(names) == 2
     return names
 
 

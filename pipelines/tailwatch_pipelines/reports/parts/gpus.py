@@ -65,7 +65,7 @@ def with_logged(states: pl.DataFrame, logged: pl.DataFrame, incidents: Iterable[
 
 
 def struck_gpus(states: pl.DataFrame, incidents: Iterable[Incident]) -> dict[str, Part]:
-    """By incident, for the deaths by a GPU of unknown index: the one GPU of that host with an XID at about that time."""
+    """By incident, for deaths by a GPU of unknown index: that host's one GPU with an XID at about that time."""
     news = states.filter(_IS_NEWS)
 
     def struck(incident: Incident) -> Part | None:
