@@ -76,9 +76,12 @@ def rank_times(collectives: pl.DataFrame, start: Reals, end: Reals, healthy: Fla
 
 
 def name_ranks(calls: pl.DataFrame) -> pl.DataFrame:
-    """Each `worker`'s host, GPU and rank. Its rank is the one in its largest communicator."""
+    """Each `worker`'s host, GPU and rank. Its rank is the one in its largest communicator, unless that is another
+    GPU's too: where no communicator spans the job, a rank in one is not the rank that the job's logs give."""
     largest = calls.select("worker", "host", "gpu", "rank", "nranks", "comm").unique()
     ranked = largest.sort("nranks", "comm", "rank", nulls_last=False).unique("worker", keep="last")
+    is_shared = pl.col("rank").is_duplicated() & pl.col("host").is_not_null() & pl.col("gpu").is_not_null()
+    ranked = ranked.with_columns(rank=pl.when(~is_shared).then("rank"))
     return ranked.drop("nranks", "comm").sort("host", "gpu", "rank")
 
 
