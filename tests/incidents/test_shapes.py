@@ -71,6 +71,30 @@ def test_the_same_errors_are_the_cause_when_they_agree_in_time():
     assert float(incident.evidence[0].summary.split("counted ")[1].split()[0]) == pytest.approx(500, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("own", "blamed", "is_considered"),
+    [
+        ({}, [], False),
+        ({"crc_errors": during(600, 1500, 500)}, ["c"], False),
+        ({"pause_rx_us": during(600, 1500, 2e5)}, ["other"], True),
+    ],
+    ids=["alone", "beside its own fault", "holding it back"],
+)
+def test_without_cabling_another_hosts_link_counts_only_if_it_holds_the_job_back(own, blamed, is_considered):
+    other = port("other", "mlx5_0", 2400, every=30, tx_bytes=5e9, gauges={"speed_gbps": during(600, 1500, 100, 400)})
+    records = {
+        "timings": log(2400, during(600, 1500, 3, 2)),
+        "placements": stack(PLACED, PLACED.head(1).with_columns(job=pl.lit("next"), host=pl.lit("other"))),
+        "ports": stack(counters(2400, **own), other),
+    }
+    (incident,) = incidents_of(records)
+    assert [one.device for one in incident.culprits] == blamed
+    assert any("other mlx5_0 dropped" in one.summary for one in incident.evidence) == is_considered
+    # No switch reports, and the other host's port clears nothing.
+    assert any(note.startswith("ecmp_imbalance: no switches'") for note in incident.not_checked)
+    assert "congestion: no port took on new traffic in step with the loss (checked on 4 ports)" in incident.ruled_out
+
+
 def test_a_job_born_in_a_storm_shows_it_by_speeding_up():
     ports = counters(1800, pause_tx_us=during(100, 900, 4e5))
     (incident,) = cluster(log(1800, during(0, 900, 3, 2), start=300), ports=ports)

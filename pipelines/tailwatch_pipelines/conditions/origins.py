@@ -13,6 +13,9 @@ from tailwatch_pipelines.signals.tracks import correlation
 FAULTS_OF_A_SWITCH = 3
 # The prior's factor for a port that the job may or may not cross, for want of cabling or placements.
 UNPLACED = 0.75
+# These slow what crosses their own link. Other traffic suffers only where it is held back behind that.
+LINK_FAULTS = ("link_errors", "link_degraded", "link_down")
+LEAST_PAUSED = 0.002
 
 
 def origins(around: Surroundings, conditions: list[Condition]) -> list[Condition]:
@@ -108,9 +111,18 @@ def _can_meet(around: Surroundings, condition: Condition) -> bool:
     if any(fabric.crosses(job.footprint, port) for port in condition.victims):
         condition.prior *= 0.95
         return True
+    if condition.cause in LINK_FAULTS and around.is_foreign_host(port[0]) and not _holds_back(around, condition):
+        return False
     unplaced = not job.footprint.leaves or (not fabric.peer(port) and port[0] in job.near)
     # A host that the cabling lacks may be a cabled one under another name.
     unplaced |= any(host not in fabric.ends for host in job.hosts)
     condition.prior *= UNPLACED
     condition.is_suspect = True
     return unplaced
+
+
+def _holds_back(around: Surroundings, condition: Condition) -> bool:
+    """Whether the job's own NICs are paused in step with it."""
+    paused = around.paused_gain[[row for host in around.job.hosts for row in around.rows_on(host)]]
+    paused = paused[(paused > LEAST_PAUSED).any(axis=1)]
+    return bool((correlation(paused, condition.strength, around.seconds) > ALIKE).any())

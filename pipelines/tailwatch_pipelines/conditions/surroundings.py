@@ -126,6 +126,18 @@ class Surroundings:
     def on_host(self) -> Flags:
         return np.array([self.fabric.is_host(device) for device, _ in self.ports], np.bool_)
 
+    def is_foreign_host(self, device: str) -> bool:
+        """Not the job's, even under another name: the job is placed, and each of its hosts reports by itself."""
+        return self._knows_own_hosts and device not in self.job.hosts and self.fabric.is_host(device)
+
+    @cached_property
+    def _knows_own_hosts(self) -> bool:
+        return (
+            not isinstance(self.job, Replicas)
+            and bool(self.job.stays.height)
+            and all(map(self.rows_on, self.job.hosts))
+        )
+
     def rows_on(self, device: str) -> list[int]:
         return self._rows_by_device.get(device, [])
 

@@ -126,14 +126,16 @@ def _check_ports(
     explanation: Explanation, around: Surroundings, during: Flags, suspected: set[Cause], *, has_silent_links: bool
 ) -> None:
     job, not_checked = around.job, explanation.not_checked
-    near = np.array([not job.footprint.leaves or device in job.near for device, _ in around.ports], np.bool_)
+    devices = [device for device, _ in around.ports]
+    near = np.array(
+        [one in job.near if job.footprint.leaves else not around.is_foreign_host(one) for one in devices], np.bool_
+    )
     not_checked += (spots := list(_blind_spots(around)))
     blind = bool(spots) or has_silent_links
     stuck = job.ports.rows.filter(pl.col("saturated"), job.span.holds()).select("device", "port").unique().rows()
     if names := [port_name(port) for port in stuck if near[around.row_of[port]]]:
         not_checked.append(f"counters are stuck at their largest value on {listed(names)}: their rates are unknown")
-    hosts = job.hosts | around.fabric.hosts
-    on_switches = np.array([device not in hosts for device, _ in around.ports], np.bool_)
+    on_switches = ~around.on_host & np.array([device not in job.hosts for device in devices], np.bool_)
     for check in CHECKS:
         known = np.logical_or.reduce([~np.isnan(around.port_values(name)) for name in check.signals])
         known &= (on_switches | check.shows_on_nics)[:, None]

@@ -77,7 +77,11 @@ class Cluster:
             if any(end.peer_device == device for end in fabric.uplinks(leaf))
         ]
         cabled = sorted({end.peer_device for end in ends} & fabric.hosts, key=natural)
-        note = None if self._jobs_nics else "no job is known on any cabled host; load placements before relying on this"
+        note = (
+            None
+            if self._jobs_nics
+            else "no job is known to run on any cabled host at this time; if some do, load their placements"
+        )
         return Drain(at=self._time, device=device, jobs=jobs, hosts=cabled, leaves=capacities, note=note)
 
     def _ends(self, device: str, port: str | None) -> Sequence[End]:
