@@ -21,7 +21,8 @@ from tailwatch_pipelines.incidents.review import telemetry_of
 from tailwatch_pipelines.records import REAL, SAMPLE_RECORDS, TEXT
 from tailwatch_pipelines.regressions.results import Regression
 from tailwatch_pipelines.reports.job.attempts import PROGRESS_SCHEMA, attempts_of
-from tailwatch_pipelines.reports.job.report import GLIMPSE, Findings, job_report
+from tailwatch_pipelines.reports.job.judgement import GLIMPSE, Findings
+from tailwatch_pipelines.reports.job.report import job_report
 from tailwatch_pipelines.reports.job.results import Attempt, JobReport, JobVerdict
 from tailwatch_pipelines.reports.job.visibility import LINK_SIGNALS
 from tailwatch_pipelines.reports.results import Gap
@@ -103,6 +104,7 @@ def report_of(
         activity=by_job(activity, limits.pause_names)[name] if activity.height else None,
         observed=_observed(service, span),
         unread=unread,
+        now=service.clock(),
         verdicts=[*_verdicts_on(name, store.results.overlapping(REGRESSIONS, Regression, span.widened(HOUR)))],
     )
     return job_report(attempt, own, span, found, telemetry, limits)
@@ -114,7 +116,7 @@ def _verdicts_on(name: str, verdicts: Sequence[Regression]) -> Iterator[JobVerdi
         own = {group.verdict for group in verdict.groups if name in (group.job, *group.jobs)}
         outcome = next((one for one in ("regression", "inconclusive", "improvement", "no_change") if one in own), None)
         if outcome:
-            what = f"{verdict.change.kind} changed" if verdict.change else "a shift that nobody announced"
+            what = f"{verdict.change.kind} changed" if verdict.change else "its pace shifted unannounced"
             told = verdict.summary if outcome == verdict.verdict else f"{outcome.replace('_', ' ')} for this job"
             yield JobVerdict(id=verdict.id, time=verdict.time, verdict=outcome, summary=f"{what}: {told}")
 

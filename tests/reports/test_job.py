@@ -8,6 +8,7 @@ import pytest
 
 from tailwatch.demo.simulator import Fabric, Fault, Job, Rollout, Scenario, Simulator
 from tailwatch.jobs import attempts, report_of
+from tailwatch.store.batch import Batch
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.reports.results import Gap
 from tests.reports.rows import T0, at, frame
@@ -196,7 +197,7 @@ def test_a_cause_that_comes_back_is_named_once(service):
     by_hand(service, timings=[row | {"seq": seq} for seq, row in enumerate(rows)])
     report = report_of(service, "7")
     assert (len(report.incidents), report.gpus, report.network) == (2, None, "unknown")
-    assert report.summary.endswith(": an unexplained slowdown cost 3.33 min (6.9% of its time).")
+    assert report.summary.endswith(": an unexplained slowdown cost 3.33 min, 6.9% of its time.")
 
 
 def site_files(folder, records, log="slurm-8812.out", job="8812", span=SIMULATED, gpus=8):
@@ -281,3 +282,73 @@ def test_good_news_says_what_was_not_seen(service):
     assert seen["hosts in the cabling"] == (4, 4, [])
     assert (report.state, kinds(report)) == ("healthy", {"silent_gpus"})
     assert report.summary.endswith("lost no time to the network. But it saw only 13 of 15 minutes of its steps.")
+
+
+def paced(*parts):
+    """Each part is a number of steps, and their seconds."""
+    lengths = [seconds for count, seconds in parts for _ in range(count)]
+    starts = accumulate(lengths, initial=0)
+    return [
+        {"time": start, "job": "7", "name": "step", "duration_us": seconds * 1e6, "seq": seq}
+        for seq, (start, seconds) in enumerate(zip(starts, lengths, strict=False))
+    ]
+
+
+def test_what_still_slows_a_job_comes_before_a_costlier_fault_that_is_over(service):
+    records, _ = simulated(Fault("pfc_storm", 150, 400, host=0), Fault("straggler", 780, host=2, severity=0.5))
+    so_far = {
+        name: rows.filter(pl.col("time") < at(880))
+        for name, rows in records.items()
+        if "time" in rows and name != "links"
+    }
+    running = records["placements"].with_columns(end=pl.lit(None, records["placements"]["end"].dtype))
+    report = reported(service, records | so_far, placements=running)
+    assert [one.cause for one in report.incidents] == ["straggler", "pfc_storm"]
+    assert (report.network, report.culprit.device) == ("yes", "node02")
+    first, _, rest = report.summary.partition(" Before that, ")
+    assert first.startswith("Job 8812 was still slow at 00:14:") and "it was not the network: a straggler" in first
+    assert rest.startswith("a pause storm from node00")
+
+
+def test_a_fault_that_was_over_is_not_why_a_job_failed(service):
+    records, _ = simulated(STORM)
+    report = reported(service, records, placements=records["placements"].with_columns(state=pl.lit("OUT_OF_MEMORY")))
+    assert report.summary.startswith("Job 8812 failed, and it was not the network: it ran out of memory")
+    assert "Before that, a pause storm" in report.summary
+    assert (report.network, report.culprit) == ("yes", None)
+
+
+def test_a_slowdown_is_not_over_because_the_log_stops(service):
+    by_hand(service, placements=placed("7", "ab", 0, 3600), timings=paced((200, 5), (40, 10)))
+    service.store.append([Batch({"gpus": frame("gpus", [{"time": 3600, "host": "a", "gpu": 0, "util": 0.0}])})])
+    service.monitor.catch_up()
+    told = [one.summary for one in report_of(service, "7").timeline if one.kind == "incident"]
+    assert "lasted as long as its steps were seen" in told[-1]
+
+
+def test_a_job_with_no_end_and_old_data_may_hang(service):
+    by_hand(service, placements=placed("7", "ab", 0, None), timings=steps("7", 0, 900))
+    report = report_of(service, "7")
+    assert report.not_seen[0].kind == "stale"
+    assert "But it has not ended, and nothing is known of it for the last" in report.summary
+
+
+def test_steps_that_run_on_past_the_allocation_are_pointed_out_and_priced_for_every_gpu(service):
+    late = [row | {"time": row["time"] + 3600} for row in paced((300, 5), (40, 10), (320, 5))]
+    by_hand(service, placements=placed("7", "ab", 0, 3550, gpus=8), timings=late)
+    report = report_of(service, "7")
+    assert "58.3 min of its steps lie outside its allocation" in report.summary
+    assert report.lost_gpu_seconds == pytest.approx(200 * 16, rel=0.05)
+    assert [one.time for one in report.timeline if one.summary == "gave up its hosts"] == [at(3550)]
+
+
+def test_a_restart_says_that_the_attempt_before_it_failed(service):
+    stays = placed("7", "ab", 0, 900, state="NODE_FAIL") + placed("7", "ac", 1200, 2100)
+    by_hand(service, placements=stays, timings=steps("7", 0, 900) + steps("7", 1200, 2100))
+    assert report_of(service, "7").summary.endswith(f"The attempt before it failed at {at(900):%F %H:%M} UTC.")
+
+
+@pytest.mark.parametrize(("without", "ending"), [((), "checkpoint without node00."), (("gpus",), "checkpoint.")])
+def test_the_advice_for_a_hang_saves_the_evidence_and_names_only_a_known_culprit(service, without, ending):
+    report = reported(service, simulated(Fault("hang", 400, 700, host=0))[0], without=without)
+    assert report.next_step.startswith("Before anything is killed") and report.next_step.endswith(ending)

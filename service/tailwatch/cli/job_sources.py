@@ -1,5 +1,6 @@
 """Gathers what concerns one job, from files and from Prometheus, into a scratch service."""
 
+import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -20,6 +21,7 @@ from tailwatch_pipelines.formats.options import ReadOptions
 from tailwatch_pipelines.formats.pieces import format_of
 from tailwatch_pipelines.history import EARLIEST, MINUTE, Span, hull
 from tailwatch_pipelines.reports.job.results import JobReport
+from tailwatch_pipelines.reports.job.visibility import LOCAL_TIME
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.wording import listed, period_text
 
@@ -31,6 +33,8 @@ AFTER = 3 * MINUTE
 
 def report_from(service: Service, name: str, number: int | None, paths: list[str], period: Span | None) -> JobReport:
     """`period` bounds what is read from Prometheus, and is None where there is none to read."""
+    if paths and "timezone" not in service.settings.read.model_fields_set and (local := time.localtime()).tm_gmtoff:
+        warn(f"times without a zone are read as UTC, but this machine keeps {local.tm_zone}. {LOCAL_TIME}")
     _load(service, name, paths)
     _analyse(service)
     _adopt_remains(service, name, paths)
@@ -42,7 +46,7 @@ def report_from(service: Service, name: str, number: int | None, paths: list[str
     if period and (own := attempts(service, name)):
         attempt = chosen(own, number)
         if (devices := devices_of(service, attempt)) is None:
-            warn(f"without job {name}'s hosts and their cabling, every device is read from Prometheus")
+            warn(f"the switches that job {name} crossed are not known, so every device is read from Prometheus")
         pulls.append(pull(service, _within(attempt.span.widened(BASELINE, AFTER), period, name), devices=devices))
         # The GPUs' labels may have shown an earlier attempt.
         number = next(one.attempt for one in attempts(service, name) if one.span.overlaps(attempt.span))
@@ -117,5 +121,5 @@ def _within(span: Span, period: Span, name: str) -> Span:
 
 
 def _unread(pulls: list[Pulled]) -> list[Gap]:
-    fix = "Check that Prometheus holds these hosts for that time and allows the query, and run this again."
+    fix = f"Check that Prometheus holds these hosts for that time and allows the query. {LOCAL_TIME}"
     return [Gap(kind="not_read", message=str(gap), fix=fix) for pulled in pulls for gap in pulled.gaps]

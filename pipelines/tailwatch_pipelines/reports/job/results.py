@@ -83,9 +83,9 @@ class JobReport(Attempt):
     gpus: int | None
     # Null where the state is unknown. Where `gpus` is null, it is in seconds of the whole job.
     lost_gpu_seconds: float | None
-    # The origin of the costliest incident that names one.
+    # The origin of what killed it or still slows it, or else of its costliest incident.
     culprit: Culprit | None
-    # The costliest for this job first. Their own figures are for all the jobs that they slowed.
+    # Those first, and then the costliest for this job. Their own figures are for all the jobs that they slowed.
     incidents: list[Incident]
     timeline: list[Entry]
     ruled_out: list[str]

@@ -29,6 +29,7 @@ LINK_SIGNALS: Mapping[str, tuple[str, ...]] = {
 SEEN_SHARE, LONGEST_HOLE_SECONDS = 0.8, 300
 # A run with less than this has no baseline to be slower than.
 LEAST_RUN_SECONDS, LEAST_RUN_CELLS = 120, 2 * LEAST_CELLS
+LOCAL_TIME = "If its log and sacct print local time, give `--timezone`, or set `read.timezone`."
 STEP_TIMES = "Give the training log (Megatron, torchtitan, DeepSpeed and others), or NCCL Inspector's output."
 
 
@@ -120,7 +121,7 @@ def network_seen(job: Job, lacking: Iterable[tuple[Port, ...]]) -> list[Seen]:
 
 
 def network_gaps(job: Job, lacking: Mapping[tuple[Port, ...], list[str]], *, has_counters: bool) -> Iterator[Gap]:
-    counters = "Give the switches' and NICs' counters, as files or with --prometheus URL."
+    counters = f"Give the switches' and NICs' counters, as files or with --prometheus URL. {LOCAL_TIME}"
     if not job.hosts:
         fix = "Give the output of `sacct -P -D -j ID -o JobID,Start,End,NodeList,AllocTRES`."
         yield Gap(kind="no_placements", message="its hosts are unknown", fix=fix)
