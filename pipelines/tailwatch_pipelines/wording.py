@@ -1,11 +1,13 @@
-"""Names, lists, sizes, times, ids and Markdown, as every message writes them."""
+"""Names, lists, sizes, times, costs, ids and Markdown, as every message writes them."""
 
 import difflib
 import hashlib
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
+CURRENCY = "USD"
 SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 # Each unit, its length in seconds, and the shortest duration that is given in it.
 DURATION_UNITS = (("days", 86400, 2 * 86400), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1), ("ms", 1e-3, 1e-3))
@@ -67,6 +69,30 @@ def duration_text(seconds: float, digits: int = 3) -> str:
     """From microseconds to days."""
     unit, length = next(((u, n) for u, n, least in DURATION_UNITS if abs(seconds) >= least), ("µs", 1e-6))
     return f"{figure(seconds / length, digits)} {unit if seconds else 's'}"
+
+
+def _rounded(value: float, places: int) -> float:
+    """Halves go up, as on the page."""
+    return math.floor(value * 10.0**places + 0.5) / 10.0**places
+
+
+def gpu_hours(gpu_seconds: float) -> str:
+    """The number alone. This and `cost_text` write what the page's format.js does."""
+    hours = gpu_seconds / 3600
+    places = 0 if hours >= 100 else 1 if hours >= 10 else 2
+    shown = _rounded(hours, places)
+    return "<0.01" if hours > 0 and not shown else f"{shown:,.15g}"
+
+
+def money(amount: float | None, currency: str) -> str:
+    return "-" if amount is None else f"{_rounded(amount, 2):,.2f} {currency}"
+
+
+def cost_text(gpu_seconds: float, price: float | None = None, currency: str = CURRENCY, note: str = "") -> str:
+    """Such as "1.5 GPU-hours (3.75 USD)". `price` is that of a GPU-hour, and `note` goes into the brackets too."""
+    worth = "" if price is None else money(gpu_seconds / 3600 * price, currency)
+    aside = "; ".join(filter(None, [worth, note]))
+    return f"{gpu_hours(gpu_seconds)} GPU-hours" + f" ({aside})" * bool(aside)
 
 
 def moment(time: datetime) -> str:

@@ -36,6 +36,7 @@ def goodput_of(service: Service, asked: Span = ALWAYS, most_jobs: int = MOST_JOB
         stays.filter(pl.col("end") > pl.col("start")), work, _sizes(service, both), corrected_incidents(store, both)
     )
     report = goodput_report(usage, span, service.settings.incidents.gpu_hour_price, most_jobs)
+    report.currency = service.settings.incidents.currency
     if report.jobs and span.start < latest < span.end - SILENCE:
         report.notes.append(f"The data ends at {moment(latest)}. The rest of the period is not counted.")
     return report

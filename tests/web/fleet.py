@@ -9,7 +9,7 @@ from tests.incidents import dead_jobs as dead
 from tests.support.service import client_of, store_records
 from tests.web.browsing import MARKUP
 
-PRICE = {"gpu_hour_price": 40}
+PRICE = {"gpu_hour_price": 40, "currency": "EUR"}
 DEAD_JOB, SICK_HOST = f"ml/dead{MARKUP}", f"sick{MARKUP}"
 ARMS = (f"low{MARKUP}", "high")
 JOBS, ENDED = 30, 60

@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 from tailwatch.alerts.ledger import Ledger
 from tailwatch.alerts.model import Silence
 from tailwatch_pipelines.regressions.results import Group, Regression
+from tailwatch_pipelines.wording import cost_text
+from tests.support.commands import tailwatch
 from tests.support.service import client_of, store_records
 from tests.web.browsing import MARKUP, address, column, follow, settled, visit
 from tests.web.fleet import DEAD_JOB, before
@@ -214,10 +216,40 @@ def test_a_limit_is_shown_with_its_unit_and_digits_enough_to_see_why(page, fleet
 def test_a_cost_reads_the_same_on_every_screen_and_as_money(page, fleet_site):
     for target in ("", "incidents?state=open", "incidents/open1", "alerts?state=firing"):
         text = visit(page, f"{fleet_site}#/{target}")
-        assert re.search(r"0\.025 GPU-hours\s+\(?1\.00 at 40\.00 an hour", text), target
+        assert re.search(r"0\.03 GPU-hours\s+\(?1\.00 EUR", text), target
         assert not re.search("GPU-(sec|min)", text)
     for target in (address("jobs", job=DEAD_JOB), address("jobs", DEAD_JOB), "alerts?device=n2"):
         assert "1.37 GPU-hours" in visit(page, f"{fleet_site}#/{target}")
+
+
+def test_python_and_the_page_write_a_cost_alike(page, fleet_site):
+    written = {
+        0: "0 GPU-hours (0.00 <b>)",
+        17: "<0.01 GPU-hours (0.01 <b>)",
+        245: "0.07 GPU-hours (0.17 <b>)",
+        450: "0.13 GPU-hours (0.31 <b>)",
+        900: "0.25 GPU-hours (0.63 <b>)",
+        44_460: "12.4 GPU-hours (30.88 <b>)",
+        359_999: "100 GPU-hours (250.00 <b>)",
+        4_444_444_444: "1,234,568 GPU-hours (3,086,419.75 <b>)",
+    }
+    assert {seconds: cost_text(seconds, 2.5, "<b>") for seconds in written} == written
+    visit(page, f"{fleet_site}#/experiments")
+    script = """async (all) => {
+        const { cost, setPrice } = await import("./static/format.js");
+        setPrice({ gpu_hour_price: 2.5, currency: "<b>" });
+        return all.map(cost);
+    }"""
+    assert page.evaluate(script, list(written)) == list(written.values())
+
+
+def test_commands_give_the_cost_that_the_page_does(page, fleet_site, tmp_path):
+    said = tailwatch("job", DEAD_JOB, "--url", fleet_site, "--html", tmp_path / "job.html").stdout
+    visit(page, (tmp_path / "job.html").as_uri())
+    _, hours, money = page.locator(".figure", has_text="Lost").first.inner_text().splitlines()
+    assert hours == "1.37 GPU-hours" and money.endswith(" EUR")
+    assert f"{hours} ({money}" in " ".join(said.split())
+    assert f"{hours} ({money})" in tailwatch("parts", "--url", fleet_site).stdout
 
 
 def test_a_shared_acceptance_link_keeps_its_period(page, fleet, fleet_site):

@@ -65,7 +65,7 @@ def test_a_false_alarm_is_kept_with_its_incident_and_leaves_the_goodput(page, fl
         return page.locator("tr", has=page.get_by_role("link", name=job_name(4), exact=True)).inner_text()
 
     # 1,770 + 3,570 GPU-seconds, and then without the first.
-    assert "1.48 GPU-hours\t59.33" in lost()
+    assert "1.48 GPU-hours\t59.33 EUR" in lost()
     visit(page, f"{fleet_site}#/incidents/i4")
     page.get_by_role("button", name="something else").click()
     page.get_by_label("Port").fill("swp2")
@@ -78,7 +78,7 @@ def test_a_false_alarm_is_kept_with_its_incident_and_leaves_the_goodput(page, fl
     page.keyboard.type(f"kim{MARKUP}\n")
     expect(page.locator("tr", has_text=f"kim{MARKUP}")).to_contain_text("False alarm")
     assert "Replaced" in settled(page)
-    assert "0.992 GPU-hours\t39.67" in lost()
+    assert "0.99 GPU-hours\t39.67 EUR" in lost()
 
 
 def test_an_experiment_is_ranked_and_a_mistake_is_explained(page, fleet_site):

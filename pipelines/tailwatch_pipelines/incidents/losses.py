@@ -7,6 +7,8 @@ from pydantic import BaseModel
 
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.results import Cause, Incident, Interval
+from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
+from tailwatch_pipelines.wording import CURRENCY, cost_text
 
 
 class Loss(BaseModel):
@@ -18,6 +20,18 @@ class Loss(BaseModel):
     lost_gpu_hours: float
     # Null without a price for a GPU-hour.
     cost: float | None
+
+
+class Price(BaseModel):
+    gpu_hour_price: float | None
+    currency: str = CURRENCY
+
+    @classmethod
+    def of(cls, settings: IncidentThresholds) -> "Price":
+        return cls(gpu_hour_price=settings.gpu_hour_price, currency=settings.currency)
+
+    def text(self, gpu_seconds: float, note: str = "") -> str:
+        return cost_text(gpu_seconds, self.gpu_hour_price, self.currency, note)
 
 
 def losses(incidents: Iterable[Incident], span: Span, gpu_hour_price: float | None) -> list[Loss]:

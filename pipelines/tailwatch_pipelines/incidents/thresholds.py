@@ -7,11 +7,14 @@ from pydantic import Field
 from tailwatch_pipelines.conditions.thresholds import EventThresholds
 from tailwatch_pipelines.options import Options
 from tailwatch_pipelines.signals.pauses import PLANNED_PAUSES
+from tailwatch_pipelines.wording import CURRENCY
 
 
 class IncidentThresholds(Options):
     gpu_hour_price: float | None = Field(None, ge=0)
     """What a GPU-hour costs you. With it, lost time is also given as money."""
+    currency: str = Field(CURRENCY, min_length=1, max_length=16)
+    """That price's currency, as it is to be written after an amount."""
 
     least_rise: float = Field(0.05, gt=0)
     """A job's steps must be this much slower, or its collectives twice as much, for an incident with a cause. Jobs

@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 
 from tailwatch.alerts.model import Alert
-from tailwatch.alerts.wording import abridged, alert_id, cost
+from tailwatch.alerts.wording import abridged, alert_id
 from tailwatch_pipelines.history import LATEST
 from tailwatch_pipelines.incidents.results import Cause, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
-from tailwatch_pipelines.wording import listed
+from tailwatch_pipelines.wording import CURRENCY, cost_text, listed
 
 # A death is over when it is known, so its alert fires until the job runs again, or for this long.
 DEATH_FIRES = timedelta(minutes=30)
@@ -20,6 +20,7 @@ def incident_alerts(
     taken: Collection[str],
     now: datetime = LATEST,
     gpu_hour_price: float | None = None,
+    currency: str = CURRENCY,
 ) -> list[Alert]:
     """`known` holds these incidents' alerts, and those whose incident is gone. Late data can replace an incident
     by another of the same jobs and time: that is the same page, so it keeps the alert. `taken` are ids in use."""
@@ -35,7 +36,7 @@ def incident_alerts(
         if id is None:
             id = alert_id("incident", incident.id)
             id = alert_id("incident", id) if id in taken else id
-        alerts.append(_alert(id, incident, now, gpu_hour_price))
+        alerts.append(_alert(id, incident, now, cost_text(incident.lost_gpu_seconds, gpu_hour_price, currency)))
     return alerts
 
 
@@ -44,7 +45,7 @@ def _is_about(alert: Alert, incident: Incident) -> bool:
     return overlaps and not set(alert.jobs).isdisjoint(incident.jobs)
 
 
-def _alert(id: str, incident: Incident, now: datetime, gpu_hour_price: float | None) -> Alert:
+def _alert(id: str, incident: Incident, now: datetime, cost: str) -> Alert:
     origins = [culprit for culprit in incident.culprits if culprit.role == "origin" and culprit.device]
     confidence = f" Confidence in the cause: {incident.confidence:.0%}." if incident.confidence else ""
     uncounted = f", with one GPU counted for {listed(incident.gpus_unknown)}, whose size is unknown" * bool(
@@ -60,7 +61,7 @@ def _alert(id: str, incident: Incident, now: datetime, gpu_hour_price: float | N
         severity="warning" if deaths and (deaths[-1].blame == "program" or is_plain_exit) else "critical",
         start=incident.start,
         title=incident.summary or f"{listed(incident.jobs)}: {incident.cause}",
-        summary=f"It has cost {cost(incident.lost_gpu_seconds, gpu_hour_price)}{uncounted}.{confidence}",
+        summary=f"It has cost {cost}{uncounted}.{confidence}",
         cause=incident.cause,
         evidence=abridged([evidence.summary for evidence in incident.evidence]),
         runbook=deaths[-1].next_step if deaths else _next_steps(incident.cause),

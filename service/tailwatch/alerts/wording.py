@@ -9,7 +9,6 @@ from tailwatch.alerts.model import Alert
 from tailwatch.config import Settings
 from tailwatch.options import Kind
 from tailwatch_dashboards.layout import uid
-from tailwatch_pipelines.wording import figure
 
 MAX_EVIDENCE = 12
 # Enough of the time around an alert to show what normal looks like.
@@ -25,13 +24,6 @@ def abridged(lines: Sequence[str]) -> list[str]:
     if len(lines) <= MAX_EVIDENCE:
         return list(lines)
     return [*lines[: MAX_EVIDENCE - 1], f"and {len(lines) - MAX_EVIDENCE + 1:,} more"]
-
-
-def cost(lost_gpu_seconds: float, gpu_hour_price: float | None = None) -> str:
-    """In the unit and digits of the page and of a job's report."""
-    hours = lost_gpu_seconds / 3600
-    money = "" if gpu_hour_price is None else f" ({hours * gpu_hour_price:,.2f} at {gpu_hour_price:,.2f} an hour)"
-    return f"{figure(hours)} GPU-hours{money}"
 
 
 def linked(alert: Alert, settings: Settings) -> Alert:

@@ -14,6 +14,7 @@ from tailwatch.cli.verdicts import print_verdict
 if TYPE_CHECKING:
     from tailwatch.analysis import Analysis
     from tailwatch.transports.prometheus.gaps import Gap
+    from tailwatch_pipelines.incidents.losses import Price
     from tailwatch_pipelines.incidents.results import Culprit, Event, Incident
     from tailwatch_pipelines.records import RecordName
 
@@ -50,9 +51,10 @@ def analyze(
         raise typer.BadParameter("--prometheus needs --from TIME")
     from tailwatch.analysis import analysis_of, unaccounted_stops
     from tailwatch.offline import archived, loaded, scratch_service, warn_of
+    from tailwatch_pipelines.incidents.losses import Price
 
     settings = flags.settings(config, executor=executor, archive={"url": archive}, prometheus={"url": prometheus})
-    span = flags.span(start, end)
+    span, price = flags.span(start, end), Price.of(settings.incidents)
     gaps: list[Gap] = []
     if paths:
         opened = loaded(paths, settings, job=job, device=device)
@@ -73,20 +75,19 @@ def analyze(
         if html:
             from tailwatch.web.report import write_report
 
-            price = settings.incidents.gpu_hour_price
-            write_report(html, **dict(analysis), history=service.history(), gpu_hour_price=price)
+            write_report(html, **dict(analysis), history=service.history(), **dict(price))
     if as_json:
         print_json({**dict(analysis), "gaps": gaps} if prometheus else analysis)
     else:
-        _print_analysis(analysis, rows, complete=not gaps)
+        _print_analysis(analysis, rows, price, complete=not gaps)
     for gap in gaps:
         warn(gap)
 
 
-def _print_analysis(analysis: "Analysis", rows: "dict[RecordName, int]", complete: bool) -> None:
+def _print_analysis(analysis: "Analysis", rows: "dict[RecordName, int]", price: "Price", complete: bool) -> None:
     say(f"Rows read: {', '.join(f'{count:,} {record}' for record, count in rows.items() if count) or 'none'}\n")
     for incident in analysis.incidents:
-        _print_incident(incident)
+        _print_incident(incident, price)
     if not analysis.incidents:
         has_jobs = rows["collectives"] or rows["timings"] or rows["latencies"]
         none = NO_INCIDENT if complete else "No slowdown shows in what was read, but some is missing.\n"
@@ -98,19 +99,16 @@ def _print_analysis(analysis: "Analysis", rows: "dict[RecordName, int]", complet
         _print_events(analysis.events)
 
 
-def _print_incident(incident: "Incident") -> None:
+def _print_incident(incident: "Incident", price: "Price") -> None:
     from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 
     say(f"{incident.cause}: {incident.summary}" if incident.summary else incident.cause, "bold red")
-    hours, least = (
-        incident.lost_gpu_seconds / 3600,
-        "the GPU count is unknown; for each GPU, " * bool(incident.gpus_unknown),
-    )
+    least = "the GPU count is unknown; for each GPU, " * bool(incident.gpus_unknown)
     lines = [
         ("id", incident.id),
         ("when", _period(incident.start, incident.end)),
         ("jobs", ", ".join(incident.jobs)),
-        ("cost", f"{least}{incident.lost_gpu_seconds:,.0f} GPU-seconds ({hours:,.2f} GPU-hours)"),
+        ("cost", least + price.text(incident.lost_gpu_seconds)),
         *([("confidence", f"{incident.confidence:.0%}")] if incident.confidence else []),
         *(
             (culprit.role, _place(culprit))

@@ -46,6 +46,7 @@ def job(
     from tailwatch.cli.job_sources import report_from
     from tailwatch.offline import scratch_service
     from tailwatch.web.report import write_report
+    from tailwatch_pipelines.incidents.losses import Price
     from tailwatch_pipelines.reports.job.results import JobReport
 
     if paths or prometheus:
@@ -53,12 +54,13 @@ def job(
         with scratch_service(flags.settings(config, prometheus={"url": prometheus})) as service:
             report = report_from(service, id, attempt, paths or [], period)
             if html:
-                price = service.settings.incidents.gpu_hour_price
-                write_report(html, report.incidents, history=service.history(), job=report, gpu_hour_price=price)
+                price = Price.of(service.settings.incidents)
+                write_report(html, report.incidents, history=service.history(), job=report, **dict(price))
     else:
-        report = Source(None, url, config).served(JobReport, f"/api/v1/jobs/{quote(id, safe='')}", attempt=attempt)
+        source = Source(None, url, config)
+        report = source.served(JobReport, f"/api/v1/jobs/{quote(id, safe='')}", attempt=attempt)
         if html:
-            write_report(html, report.incidents, job=report)
+            write_report(html, report.incidents, job=report, **dict(source.served(Price, "/api/v1/price")))
     show(report, as_json, _print_report)
 
 

@@ -8,11 +8,12 @@ import typer
 from tailwatch.cli import flags
 from tailwatch.cli.output import console, say, show, warn
 from tailwatch.cli.source import Source
-from tailwatch_pipelines.wording import figure, listed, moment
+from tailwatch_pipelines.wording import listed, moment
 
 if TYPE_CHECKING:
     from tailwatch.config import Settings
     from tailwatch_pipelines.history import Span
+    from tailwatch_pipelines.incidents.losses import Price
     from tailwatch_pipelines.reports.parts.results import Item, Parts
 
 STYLES = {"replace": "bold red", "reset": "bold yellow", "watch": "bold"}
@@ -42,17 +43,20 @@ def parts(
     if (prometheus and not start) or ((start or end) and not prometheus):
         raise typer.BadParameter("--prometheus URL and --from TIME need each other")
     from tailwatch_pipelines.reports.parts.results import Parts
+    from tailwatch_pipelines.incidents.losses import Price
 
     if paths or prometheus:
         settings = flags.settings(config, prometheus={"url": prometheus})
         found = _read(paths or [], settings, device, flags.span(start, end) if prometheus else None)
+        price = Price.of(settings.incidents)
     else:
-        found = Source(None, url, config).served(Parts, "/api/v1/parts")
+        source = Source(None, url, config)
+        found, price = source.served(Parts, "/api/v1/parts"), source.served(Price, "/api/v1/price")
     if csv:
         from tailwatch.parts import as_csv
 
         csv.write_bytes(as_csv(found))
-    show(found, as_json, _print_parts)
+    show(found, as_json, lambda found: _print_parts(found, price))
 
 
 def _read(paths: list[str], settings: "Settings", device: str | None, period: "Span | None") -> "Parts":
@@ -75,10 +79,10 @@ def _read(paths: list[str], settings: "Settings", device: str | None, period: "S
     return found
 
 
-def _print_parts(found: "Parts") -> None:
+def _print_parts(found: "Parts", price: "Price") -> None:
     watched = [item for item in found.items if item.action == "watch"]
     for item in found.items[: len(found.items) - len(watched) + MOST_WATCHED]:
-        _print_item(item)
+        _print_item(item, price)
     if len(watched) > MOST_WATCHED:
         say(f"... and {len(watched) - MOST_WATCHED:,} more to watch, which --json and --csv list\n")
     if not found.items:
@@ -92,9 +96,9 @@ def _print_parts(found: "Parts") -> None:
         say(f"Not checked. {text}")
 
 
-def _print_item(item: "Item") -> None:
+def _print_item(item: "Item", price: "Price") -> None:
     say(f"{item.action}: {item.kind} {item.name}" + (f" ({item.serial})" if item.serial else ""), STYLES[item.action])
-    cost = f"{figure(item.lost_gpu_seconds / 3600)} GPU-hours" if item.incidents else "no incident is put down to it"
+    cost = price.text(item.lost_gpu_seconds) if item.incidents else "no incident is put down to it"
     lines = [
         ("why", item.reason),
         ("since", moment(item.since) + (f"; replaced at {moment(item.replaced)}" if item.replaced else "")),

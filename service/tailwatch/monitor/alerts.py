@@ -179,8 +179,9 @@ def _revise_incidents(tick: Tick, changed: Sequence[Incident], orphans: Sequence
     moved = Ledger(tick.store).get(alert_id("incident", id) for id in ids).values()
     own = {alert.id: alert for alert in [*nearby, *moved] if alert.incident_id in ids}
     taken = {alert.id for alert in moved if alert.members}
+    limits = tick.settings.incidents
     drafts = incident_alerts(
-        changed, [*own.values(), *orphans], taken, tick.now, tick.settings.incidents.gpu_hour_price
+        changed, [*own.values(), *orphans], taken, tick.now, limits.gpu_hour_price, limits.currency
     )
     for draft, incident in zip(drafts, changed, strict=True):
         if incident.cause == "change" and not draft.places:

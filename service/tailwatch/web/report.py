@@ -21,6 +21,8 @@ from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS, Runbook
 from tailwatch_pipelines.regressions.results import Verdict
 from tailwatch_pipelines.reports.job.results import JobReport
+from tailwatch_pipelines.wording import CURRENCY
+from tailwatch_pipelines.incidents.losses import Price
 
 VERSION_KEYS = "firmware|driver|nccl|cuda|image|version|kernel"
 _IMPORT = re.compile(r'^import [^;]+ from "\./([\w.]+)";\n', re.MULTILINE)
@@ -61,7 +63,7 @@ class _Report(BaseModel):
     events: list[Event]
     versions: list[_Version]
     job: JobReport | None
-    gpu_hour_price: float | None
+    price: Price
 
 
 def write_report(
@@ -72,6 +74,7 @@ def write_report(
     history: JoinedHistory | None = None,
     job: JobReport | None = None,
     gpu_hour_price: float | None = None,
+    currency: str = CURRENCY,
 ) -> None:
     """`history` adds the fabric, each incident's tail and slowed hosts, and the versions that the devices reported."""
     history = history or JoinedHistory(FrameHistory({}), IdentityOptions())
@@ -85,7 +88,7 @@ def write_report(
         events=list(events),
         versions=_versions(history.read("settings")),
         job=job and job.model_copy(update={"incidents": []}),
-        gpu_hour_price=gpu_hour_price,
+        price=Price(gpu_hour_price=gpu_hour_price, currency=currency),
     )
     try:
         Path(path).write_text(_page(report), encoding="utf-8", newline="\n")

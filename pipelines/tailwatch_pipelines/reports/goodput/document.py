@@ -1,11 +1,12 @@
 """The goodput report for people. Text, Markdown and HTML all show the same tables."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from html import escape
 from typing import NamedTuple
 
 from tailwatch_pipelines.reports.goodput.results import Goodput, GoodputPeriod, Lost, Totals
-from tailwatch_pipelines.wording import counted, figure, markdown_table, markdown_text, period_text
+from tailwatch_pipelines.wording import counted, gpu_hours, markdown_table, markdown_text, money, period_text
 
 MOST_ROWS = 20
 _PAGE = """<!doctype html>
@@ -47,52 +48,53 @@ class Table(NamedTuple):
 
 def headline(report: Goodput) -> str:
     return (
-        f"{period_text(report.start, report.end)}: {_hours(report.allocated_gpu_seconds)} GPU-hours were allocated to "
+        f"{period_text(report.start, report.end)}: {gpu_hours(report.allocated_gpu_seconds)} GPU-hours were allocated to "
         f"{counted(report.jobs, 'job')}{(report.jobs and f', of which {_shares(report)}') or ''}. "
         f"The period before is {period_text(report.previous.start, report.previous.end)}."
     )
 
 
 def tables(report: Goodput) -> list[Table]:
-    before, money = report.previous, ["cost"] * (report.gpu_hour_price is not None)
+    before, priced = report.previous, ["cost"] * (report.gpu_hour_price is not None)
+    amount = partial(money, currency=report.currency)
 
     def beside(title: str, now: Mapping[str, Lost], then: Mapping[str, Lost]) -> Table:
         def hours(period: GoodputPeriod, lost: Lost | None) -> str:
             # A period in which nothing was observed is not one without loss.
-            return "-" if period.goodput is None else _hours(lost.lost_gpu_seconds if lost else 0)
+            return "-" if period.goodput is None else gpu_hours(lost.lost_gpu_seconds if lost else 0)
 
         rows = [
             [
                 name,
                 hours(report, now.get(name)),
                 hours(before, then.get(name)),
-                *(_money(now[name].lost_cost if name in now else 0) for _ in money),
+                *(amount(now[name].lost_cost if name in now else 0) for _ in priced),
             ]
             for name in {**now, **then}
         ]
-        return _cut(Table(f"Lost by {title}", [title, "GPU-hours", "before", *money], rows), len(rows))
+        return _cut(Table(f"Lost by {title}", [title, "GPU-hours", "before", *priced], rows), len(rows))
 
     periods = (report, before)
     totals = [
-        [f"{kind} GPU-hours", *(_hours(getattr(one, f"{kind}_gpu_seconds")) if one.jobs else "-" for one in periods)]
+        [f"{kind} GPU-hours", *(gpu_hours(getattr(one, f"{kind}_gpu_seconds")) if one.jobs else "-" for one in periods)]
         for kind in ("allocated", *_SHARES)
     ]
     totals.append(["goodput", *(_percent(one.goodput) for one in periods)])
     totals += [
-        [f"cost of {kind} time", *(_money(getattr(one, f"{kind}_cost")) if one.jobs else "-" for one in periods)]
+        [f"cost of {kind} time", *(amount(getattr(one, f"{kind}_cost")) if one.jobs else "-" for one in periods)]
         for kind in ("allocated", "lost")
-        if money
+        if priced
     ]
     jobs = [
         [
             one.job,
-            *map(_hours, (one.allocated_gpu_seconds, one.lost_gpu_seconds, one.unobserved_gpu_seconds)),
+            *map(gpu_hours, (one.allocated_gpu_seconds, one.lost_gpu_seconds, one.unobserved_gpu_seconds)),
             _percent(one.goodput),
-            *(_money(one.lost_cost) for _ in money),
+            *(amount(one.lost_cost) for _ in priced),
         ]
         for one in report.by_job
     ]
-    job_columns = ["job", "allocated", "lost", "unobserved", "goodput", *["cost of loss"] * len(money)]
+    job_columns = ["job", "allocated", "lost", "unobserved", "goodput", *["cost of loss"] * len(priced)]
     found = [
         Table("Totals", ["total", "this period", "before"], totals),
         beside("cause", *({str(one.cause): one for one in period.by_cause} for period in periods)),
@@ -142,13 +144,5 @@ def _shares(totals: Totals) -> str:
     return ", ".join(f"{_percent(_share(totals, kind))} {kind}" for kind in _SHARES)
 
 
-def _hours(gpu_seconds: float) -> str:
-    return figure(gpu_seconds / 3600, 4 if gpu_seconds >= 360_000 else 3)
-
-
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
-
-
-def _money(amount: float | None) -> str:
-    return "-" if amount is None else f"{amount:,.2f}"

@@ -5,6 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel, Field
 
 from tailwatch_pipelines.incidents.results import Cause
+from tailwatch_pipelines.wording import CURRENCY
 
 
 class Lost(BaseModel):
@@ -56,4 +57,5 @@ class GoodputPeriod(Totals):
 class Goodput(GoodputPeriod):
     previous: GoodputPeriod
     gpu_hour_price: float | None
+    currency: str = CURRENCY
     notes: list[str] = Field(description="What the figures lack, and how to supply it.")

@@ -1,12 +1,12 @@
 """The web page: its shell and files, which hold no data, and what is drawn for an incident."""
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from pydantic import BaseModel
 
 from tailwatch.api.dependencies import NOT_FOUND, ServiceDep, or_404
 from tailwatch.web.assets import asset, is_asset, security_policy
 from tailwatch.web.picture import Picture, picture_of
 from tailwatch_pipelines.incidents.results import Incident
+from tailwatch_pipelines.incidents.losses import Price
 
 router = APIRouter()
 
@@ -42,14 +42,10 @@ def static_file(name: str, request: Request) -> Response:
     return Response(file.content, headers=headers, media_type=file.media_type)
 
 
-class Price(BaseModel):
-    gpu_hour_price: float | None
-
-
 @router.get("/api/v1/price", tags=["incidents"])
 async def price(service: ServiceDep) -> Price:
-    """The setting `incidents.gpu_hour_price`, to give any GPU time as money."""
-    return Price(gpu_hour_price=service.settings.incidents.gpu_hour_price)
+    """The settings `incidents.gpu_hour_price` and `incidents.currency`, to give any GPU time as money."""
+    return Price.of(service.settings.incidents)
 
 
 @router.get("/api/v1/incidents/{id}/picture", tags=["incidents"], responses=NOT_FOUND)

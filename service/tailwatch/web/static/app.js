@@ -114,7 +114,7 @@ async function load(own) {
     history.replaceState(null, "", exact);
     return load(own);
   }
-  setPrice(price.gpu_hour_price);
+  setPrice(price);
   return { gist: JSON.stringify([data, price]), render: () => view.render(data, query) };
 }
 

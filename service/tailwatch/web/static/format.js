@@ -24,19 +24,25 @@ export const percent = known((share) => {
 export const size = known((bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]));
 export const microseconds = known((value) => scaled(value, 1000, ["µs", "ms", "s"]));
 export const gbps = known((value) => `${rounded(value)} Gb/s`);
-export const gpuHours = known((seconds) => `${rounded(seconds / 3600)} GPU-hours`);
-export const money = known((amount) =>
-  amount.toLocaleString("en-US", { minimumFractionDigits: 2, maximumFractionDigits: 2 }),
-);
 
-let gpuHourPrice = null;
-export const setPrice = (price) => (gpuHourPrice = price);
+// Costs read exactly as Python's wording.py writes them.
+const halvesUp = (value, places) => Math.floor(value * 10 ** places + 0.5) / 10 ** places;
+
+export const gpuHours = known((seconds) => {
+  const hours = seconds / 3600;
+  const shown = halvesUp(hours, hours >= 100 ? 0 : hours >= 10 ? 1 : 2);
+  return `${hours > 0 && !shown ? "<0.01" : shown.toLocaleString("en-US")} GPU-hours`;
+});
+
+let price = {};
+export const setPrice = (given) => (price = given);
 
 /** GPU time as money. Empty without a price. */
-export const worth = (seconds) =>
-  gpuHourPrice == null || seconds == null
-    ? ""
-    : `${money((seconds / 3600) * gpuHourPrice)} at ${money(gpuHourPrice)} an hour`;
+export function worth(seconds) {
+  if (price.gpu_hour_price == null || seconds == null) return "";
+  const amount = halvesUp((seconds / 3600) * price.gpu_hour_price, 2);
+  return `${amount.toLocaleString("en-US", { minimumFractionDigits: 2 })} ${price.currency}`;
+}
 
 export const cost = (seconds) => (worth(seconds) ? `${gpuHours(seconds)} (${worth(seconds)})` : gpuHours(seconds));
 

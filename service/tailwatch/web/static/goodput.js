@@ -3,7 +3,7 @@
 import { get, orProblem } from "./api.js";
 import { form, go, problemText, rangeChoices, rangeFields, rangeOf } from "./controls.js";
 import { address, bar, card, emptyState, figures, h, heading, legend, listCard, table, ticked } from "./dom.js";
-import { counted, gpuHours, money, number, period, words, worth } from "./format.js";
+import { counted, gpuHours, number, period, words, worth } from "./format.js";
 import { jobLink, placeLink } from "./links.js";
 
 const USES = [
@@ -32,7 +32,7 @@ function goodputFigures(report) {
 function lossColumns(report) {
   return [
     ["Lost", (one) => gpuHours(one.lost_gpu_seconds), "number"],
-    report.gpu_hour_price != null && ["Cost", (one) => money(one.lost_cost), "number"],
+    report.gpu_hour_price != null && ["Cost", (one) => worth(one.lost_gpu_seconds), "number"],
   ];
 }
 

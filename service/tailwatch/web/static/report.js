@@ -7,7 +7,7 @@ import { jobView } from "./job.js";
 import { verdictTitle, verdictView } from "./verdict.js";
 
 const report = JSON.parse(document.getElementById("report").textContent);
-setPrice(report.gpu_hour_price);
+setPrice(report.price);
 const verdictAddress = (index) => address("regressions", index + 1);
 
 function happenings() {
