@@ -1,4 +1,4 @@
-"""Filtering, sorting and paging the lists of incidents, verdicts, alerts and jobs, in one way."""
+"""Filtering, sorting and paging the lists of incidents, verdicts, alerts, silences and jobs, in one way."""
 
 import heapq
 import sys
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from tailwatch.alerts.ledger import ALERTS
-from tailwatch.alerts.model import Alert
+from tailwatch.alerts.ledger import ALERTS, SILENCES
+from tailwatch.alerts.model import Alert, Silence
 from tailwatch.monitor.incidents import INCIDENTS
 from tailwatch.monitor.verdicts.plans import REGRESSIONS
 from tailwatch.store.cursors import cursor_after, position_of
@@ -154,6 +154,25 @@ def reaching(verdicts: Iterable[VerdictDigest], device: str | None) -> Iterator[
     return (one.entry for one in verdicts if not device or (one.scope and names.in_scope(one.scope)))
 
 
+def silence_entries(
+    silences: Iterable[Silence], alerts: Iterable[Entry], now: datetime, job: str | None, device: str | None
+) -> Iterator[Entry]:
+    """A silence passes the filters that its alert does. Globs are tried on the job and device that are asked for."""
+    inherited = {alert.id: alert.facets for alert in alerts}
+    jobs, devices = Names((), [job or ""]), Names([device or ""])
+    for one in silences:
+        state = one.state_at(now)
+        passes = facets(
+            state=state,
+            cause=one.kinds,
+            job=job and jobs.in_scope(*one.jobs),
+            device=device and devices.in_scope(*one.devices),
+        )
+        passes += tuple(facet for facet in inherited.get(one.alert_id or "", ()) if not facet.startswith("state="))
+        yield Entry(one.id, one.start, one.end, passes, {"in_force": 2, "planned": 1}.get(state, 0))
+
+
 INCIDENT_DIGESTS = Digests(INCIDENTS, Incident, _incident)
 ALERT_DIGESTS = Digests(ALERTS, Alert, _alert)
+SILENCE_DIGESTS = Digests(SILENCES, Silence, lambda silence: silence)
 VERDICT_DIGESTS = Digests(REGRESSIONS, Regression, _verdict)

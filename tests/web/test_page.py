@@ -22,6 +22,8 @@ def views(cluster):
         "incidents": ("incidents", f"n{MARKUP}"),
         "rollouts": ("regressions", "Regression"),
         "alerts": ("alerts", f"llm{MARKUP}"),
+        "silences": ("silences", "Silences"),
+        "events": ("events", f"n{MARKUP}"),
         "jobs": ("jobs", f"llm{MARKUP}"),
         "job": (address("jobs", f"llm{MARKUP}"), "was slow"),
         "host": (address("devices", f"n{MARKUP}"), f"l{MARKUP}"),

@@ -14,7 +14,7 @@ from tailwatch_pipelines.wording import cost_text
 from tests.support.commands import tailwatch
 from tests.support.service import client_of, store_records
 from tests.web.browsing import MARKUP, address, column, follow, settled, visit
-from tests.web.fleet import DEAD_JOB, before
+from tests.web.fleet import DEAD_JOB, before, job_name
 
 
 @pytest.fixture
@@ -177,16 +177,44 @@ def test_an_alert_names_each_silence_that_holds_it(page, fleet_site, api):
 
 
 def test_all_of_many_silences_can_be_seen_and_ended(page, fleet, fleet_site, api):
-    first = api.post("/api/v1/silences", json={"devices": [f"oldest{MARKUP}"], "hours": 1}).json()
+    early = {"devices": [f"oldest{MARKUP}"], "start": before(0).isoformat(), "hours": 1}
+    first = api.post("/api/v1/silences", json=early).json()
     oldest = fleet.store.results.get("silences", Silence, first["id"])
     later = {"devices": ["spare"], "unmatched": [], "start": oldest.start + timedelta(seconds=1)}
     fleet.store.results.put("silences", [oldest.model_copy(update=later | {"id": f"s{n}"}) for n in range(104)])
     visit(page, f"{fleet_site}#/alerts")
-    page.get_by_role("button", name="Show all 105").click()
+    follow(page, page.get_by_role("link", name="See all: Silences and maintenance: 105"))
+    seen = column(page)
+    for _ in range(4):
+        follow(page, page.get_by_role("link", name="Next page"))
+        seen += column(page)
+    assert len(set(seen)) == len(seen) == 105
     page.locator("tr", has_text=f"oldest{MARKUP}").get_by_role("button", name="End").click()
     page.keyboard.press("Enter")
-    expect(page.locator("[data-key=silences] tbody tr")).to_have_count(104)
-    assert "oldest" not in settled(page)
+    expect(page.locator("tr", has_text=f"oldest{MARKUP}")).to_contain_text("Ended")
+    assert "104 in force" in visit(page, f"{fleet_site}#/alerts")
+
+
+def test_silences_filter_and_sort_by_their_address(page, fleet_site, api):
+    [alert] = api.get("/api/v1/alerts", params={"device": "node02"}).json()["items"]
+    made = {
+        "alert": {"alert_id": alert["id"]},
+        "hosts": {"devices": ["node[01-03]"], "start": before(-600).isoformat()},
+        "jobs": {"jobs": ["job*"], "kinds": ["port"], "start": before(0).isoformat()},
+    }
+    for name, silence in made.items():
+        api.post("/api/v1/silences", json=silence | {"hours": 1, "by": f"{MARKUP}{name}"}).raise_for_status()
+
+    def listed(**query):
+        visit(page, f"{fleet_site}#/{address('silences', **query)}")
+        return [cell.rpartition(MARKUP)[2] for cell in column(page)]
+
+    assert listed() == ["alert", "jobs", "hosts"]
+    assert listed(device="NODE02", sort="newest") == ["hosts", "alert"]
+    assert listed(job=job_name(1), sort="oldest") == ["jobs", "alert"]
+    assert listed(job=job_name(2), cause="port") == ["jobs"]
+    assert listed(cause="pfc_storm", state="in_force") == ["alert"]
+    assert listed(state="planned") == listed(**{"from": before(-300).isoformat()}) == ["hosts"]
 
 
 def test_a_verdict_that_rests_on_p95_shows_it(page, fleet, fleet_site):

@@ -61,7 +61,7 @@ def test_a_parts_drain_line_is_copied_as_it_stands(page, fleet_site):
 
 def test_a_false_alarm_is_kept_with_its_incident_and_leaves_the_goodput(page, fleet_site):
     def lost():
-        visit(page, f"{fleet_site}#/goodput")
+        visit(page, f"{fleet_site}#/{address('goodput', job=job_name(4))}")
         return page.locator("tr", has=page.get_by_role("link", name=job_name(4), exact=True)).inner_text()
 
     # 1,770 + 3,570 GPU-seconds, and then without the first.
@@ -135,3 +135,35 @@ def test_lists_filter_sort_and_page_by_their_address(page, fleet_site):
     assert page.locator("[name=device]").input_value() == "leaf1"
     follow(page, link(page, "7 days"))
     assert "device=leaf1" in page.url and "cursor" not in page.url
+
+
+def test_goodputs_tables_are_lists_too(page, fleet_site):
+    visit(page, f"{fleet_site}#/goodput?from=2026-03-01")
+    follow(page, link(page, "See all: Goodput, by job"))
+    assert "from=2026-03-01" in page.url
+    apply(page, sort="allocated")
+    allocated = column(page, 3)
+    follow(page, link(page, "Next page"))
+    hours = [float(cell.split()[0].replace(",", "").lstrip("<")) for cell in allocated + column(page, 3)]
+    assert len(hours) > JOBS and hours == sorted(hours, reverse=True) and DEAD_JOB in column(page)
+
+    visit(page, f"{fleet_site}#/goodput?device=NODE02&cause=pfc_storm")
+    assert column(page) == ["node02 mlx5_0\nPFC storm"] and page.title().startswith("Lost, by part")
+    visit(page, f"{fleet_site}#/goodput/cause?sort=incidents")
+    counts = list(map(int, column(page, 2)))
+    assert column(page)[0] == "Link errors" and len(counts) > 2 and counts == sorted(counts, reverse=True)
+
+
+def test_events_and_bottlenecks_filter_by_their_address(page, site):
+    visit(page, site)
+    follow(page, link(page, "See all: Harmful events on ports and GPUs"))
+    assert column(page) and page.locator("td .badge:not(.warn)").count() == 0
+    apply(page, device=f"n{MARKUP}", state="ended")
+    assert set(column(page, 2)) == {f"n{MARKUP} mlx5_0"}
+    kind = column(page, 3)[0]
+    apply(page, device="", cause=kind)
+    assert set(column(page, 3)) == {kind}
+
+    text = visit(page, f"{site}#/{address('bottleneck', job=f'llm{MARKUP}')}")
+    assert f"llm{MARKUP}" in text and "1 of 1" in text
+    assert "Nothing matches" in apply(page, state="input")

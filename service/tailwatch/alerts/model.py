@@ -9,6 +9,7 @@ from tailwatch.options import Kind
 from tailwatch_pipelines.fabric.scopes import Names
 
 State = Literal["firing", "resolved"]
+SilenceState = Literal["in_force", "planned", "ended"]
 Name = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
@@ -107,6 +108,9 @@ class Silence(Matchers):
     """What the alert of `alert_id` was called when the silence was made."""
     unmatched: list[str] = []
     """The parts of `devices` and `jobs` that matched nothing known when the silence was made."""
+
+    def state_at(self, now: datetime) -> SilenceState:
+        return "ended" if self.end <= now else "planned" if self.start > now else "in_force"
 
 
 def _all_named(things: list[list[str]], scopes: list[str], known: Names) -> bool:

@@ -42,8 +42,8 @@ def parts(
         raise typer.BadParameter("give either --url of a running service, or PATH... and --prometheus URL to read")
     if (prometheus and not start) or ((start or end) and not prometheus):
         raise typer.BadParameter("--prometheus URL and --from TIME need each other")
-    from tailwatch_pipelines.reports.parts.results import Parts
     from tailwatch_pipelines.incidents.losses import Price
+    from tailwatch_pipelines.reports.parts.results import Parts
 
     if paths or prometheus:
         settings = flags.settings(config, prometheus={"url": prometheus})

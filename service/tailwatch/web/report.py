@@ -17,12 +17,12 @@ from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.identity import IdentityOptions
 from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.history import FrameHistory
+from tailwatch_pipelines.incidents.losses import Price
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS, Runbook
 from tailwatch_pipelines.regressions.results import Verdict
 from tailwatch_pipelines.reports.job.results import JobReport
 from tailwatch_pipelines.wording import CURRENCY
-from tailwatch_pipelines.incidents.losses import Price
 
 VERSION_KEYS = "firmware|driver|nccl|cuda|image|version|kernel"
 _IMPORT = re.compile(r'^import [^;]+ from "\./([\w.]+)";\n', re.MULTILINE)

@@ -48,8 +48,8 @@ class Table(NamedTuple):
 
 def headline(report: Goodput) -> str:
     return (
-        f"{period_text(report.start, report.end)}: {gpu_hours(report.allocated_gpu_seconds)} GPU-hours were allocated to "
-        f"{counted(report.jobs, 'job')}{(report.jobs and f', of which {_shares(report)}') or ''}. "
+        f"{period_text(report.start, report.end)}: {gpu_hours(report.allocated_gpu_seconds)} GPU-hours were "
+        f"allocated to {counted(report.jobs, 'job')}{(report.jobs and f', of which {_shares(report)}') or ''}. "
         f"The period before is {period_text(report.previous.start, report.previous.end)}."
     )
 

@@ -14,9 +14,9 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel, ConfigDict, Field
 
 from tailwatch.alerts.ledger import ALERTS, SILENCES, Ledger
-from tailwatch.alerts.model import Acknowledgement, Alert, Matchers, Silence, State
-from tailwatch.api.dependencies import NOT_FOUND, Page, PagingDep, ServiceDep, SortingDep, SpanDep, or_404
-from tailwatch.listing import ALERT_DIGESTS, facets, matching
+from tailwatch.alerts.model import Acknowledgement, Alert, Matchers, Silence, SilenceState, State
+from tailwatch.api.dependencies import NOT_FOUND, Page, ServiceDep, SortingDep, SpanDep, or_404
+from tailwatch.listing import ALERT_DIGESTS, SILENCE_DIGESTS, facets, matching, silence_entries
 from tailwatch.monitor.verdicts.evidence import Evidence
 from tailwatch.options import Kind
 from tailwatch.service import Service
@@ -83,11 +83,29 @@ class NewSilence(Remark, Matchers):
     hours: float | None = Field(default=None, gt=0, le=LONGEST / timedelta(hours=1))
 
 
+class ListedSilence(Silence):
+    state: SilenceState
+
+
 @router.get("/api/v1/silences")
-def list_silences(service: ServiceDep, span: SpanDep, paging: PagingDep, active: bool = False) -> Page[Silence]:
+def list_silences(
+    service: ServiceDep,
+    span: SpanDep,
+    paging: SortingDep,
+    active: bool = False,
+    state: Annotated[SilenceState | None, Query()] = None,
+    job: Annotated[str | None, Query(description="One that it names, or that its alert does.")] = None,
+    device: Annotated[str | None, Query(description="The same, for a host or switch.")] = None,
+    cause: Annotated[str | None, Query(description="Its alert's cause, or one of its `kinds`.")] = None,
+) -> Page[ListedSilence]:
     """Past, present and planned silences. With `active`, only those that have yet to end."""
-    now = service.clock()
-    return paging.of(service, SILENCES, Silence, span, lambda s: not active or s.end > now)
+    now, results = service.clock(), service.store.results
+    silences = {one.id: one for one in SILENCE_DIGESTS.of(results) if not active or one.end > now}
+    entries = silence_entries(silences.values(), ALERT_DIGESTS.of(results), now, job, device)
+    found = matching(entries, span, facets(state=state, job=job, device=device, cause=cause))
+    return paging.page(
+        found, lambda ids: [ListedSilence(**dict(silences[id]), state=silences[id].state_at(now)) for id in ids]
+    )
 
 
 @router.post("/api/v1/silences", status_code=201)

@@ -5,8 +5,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from tailwatch.api.dependencies import NOT_FOUND, ServiceDep, or_404
 from tailwatch.web.assets import asset, is_asset, security_policy
 from tailwatch.web.picture import Picture, picture_of
-from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.incidents.losses import Price
+from tailwatch_pipelines.incidents.results import Incident
 
 router = APIRouter()
 

@@ -2,12 +2,14 @@
 
 import { get, send } from "./api.js";
 import { ask, rangeOf, remark, remarkFields } from "./controls.js";
-import { address, badge, bullets, card, emptyState, h, heading, table, ticked } from "./dom.js";
-import { moment, period, words } from "./format.js";
+import { address, badge, bullets, card, emptyState, h, heading, linkedCard, table, ticked } from "./dom.js";
+import { moment, number, period, words } from "./format.js";
 import { eventTable } from "./incident.js";
 import { deviceLink, jobLink, linkList } from "./links.js";
 import { BY_TIME, listView, pageQuery } from "./lists.js";
-import { activeSilences, holdingLines, planMaintenance, silenceAlert, silenceTable } from "./silences.js";
+import { activeSilences, holdingLines, maintenanceButton, silenceAlert, silenceTable } from "./silences.js";
+
+const MOST_SILENCES = 5;
 
 const alertPath = (alert) => `alerts/${encodeURIComponent(alert.id)}`;
 
@@ -136,12 +138,19 @@ export const alertList = listView({
     ]);
     return { page, silences };
   },
-  action: () => h("button", { type: "button", onclick: planMaintenance }, "Plan maintenance"),
+  action: maintenanceButton,
   draw: ({ page, silences }) => alertsInOrder(page.items, silences),
   nothing: () => emptyState("Nothing is firing"),
   beside: ({ silences }) =>
-    silences.length > 0 &&
-    h("section.card", { "data-key": "silences" }, h("h2", "Silences and maintenance"), silenceTable(silences)),
+    h(
+      "div",
+      { "data-key": "silences" },
+      linkedCard(
+        `Silences and maintenance: ${silences.length ? number(silences.length) : "none"} in force or planned`,
+        address("silences"),
+        silences.length > 0 && silenceTable(silences.slice(0, MOST_SILENCES)),
+      ),
+    ),
 });
 
 export const oneAlert = {

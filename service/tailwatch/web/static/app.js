@@ -10,13 +10,14 @@ import { oneDevice } from "./devices.js";
 import { address, fill, h, ticked } from "./dom.js";
 import { experiments } from "./experiments.js";
 import { capitalised, duration, moment, setPrice } from "./format.js";
-import { goodput } from "./goodput.js";
+import { goodput, goodputLists } from "./goodput.js";
 import { jobList, oneJob } from "./jobs.js";
 import { isInUse, keepingPlace } from "./keeping.js";
 import { overview } from "./overview.js";
 import { parts } from "./parts.js";
-import { incidentList, oneIncident, oneVerdict, verdictList } from "./results.js";
+import { eventList, incidentList, oneIncident, oneVerdict, verdictList } from "./results.js";
 import { search } from "./search.js";
+import { silenceList } from "./silences.js";
 
 const REFRESH_MS = 10_000;
 // A costly view rests this many times as long as it took to load.
@@ -30,8 +31,11 @@ const LISTS = new Map(
     incidents: incidentList,
     regressions: verdictList,
     alerts: alertList,
+    silences: silenceList,
+    events: eventList,
     parts,
     goodput,
+    ...goodputLists,
     experiments,
     coverage,
     audit,
@@ -59,7 +63,8 @@ let request = {};
 
 function route() {
   const [, name, id, search] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/s);
-  return { name, id, view: (id ? DETAILS : LISTS).get(name), query: Object.fromEntries(new URLSearchParams(search)) };
+  const view = id ? (LISTS.get(`${name}/${id}`) ?? DETAILS.get(name)) : LISTS.get(name);
+  return { name, id, view, query: Object.fromEntries(new URLSearchParams(search)) };
 }
 
 const message = (title, ...body) => h("section.card.alone", h("h1", title), body);
@@ -112,6 +117,7 @@ async function load(own) {
   const exact = own === request && view.settle?.(data, query);
   if (exact) {
     history.replaceState(null, "", exact);
+    markPlace();
     return load(own);
   }
   setPrice(price);
@@ -179,11 +185,15 @@ function everySecond() {
   tellAge();
 }
 
-async function navigate({ isFirst = false } = {}) {
+function markPlace() {
   const { name, view } = route();
   document.title = view ? `${view.title} · Tailwatch` : "Tailwatch";
   for (const link of document.querySelectorAll("header nav a"))
     link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+}
+
+async function navigate({ isFirst = false } = {}) {
+  markPlace();
   main.setAttribute("aria-busy", "true");
   if (!(await show())) return;
   scrollTo(0, 0);

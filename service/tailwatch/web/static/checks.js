@@ -5,6 +5,7 @@ import { rangeOf } from "./controls.js";
 import { badge, bar, bullets, card, emptyState, figures, h, heading, legend, listCard, table, ticked } from "./dom.js";
 import { MISSING, capitalised, counted, gbps, number, percent, period, ratio, words } from "./format.js";
 import { deviceLink, jobLink } from "./links.js";
+import { listView, pageFrom, passes } from "./lists.js";
 
 const SHARES = [
   ["compute", "Compute", "var(--series-0)"],
@@ -169,16 +170,22 @@ function jobCard(job, fasterNetwork) {
   );
 }
 
-export const bottleneck = {
+const gain = (job) => job.speedup_faster_network ?? 0;
+const JOB_ORDERS = { gain: (a, b) => gain(b) - gain(a), size: (a, b) => (b.gpus ?? 0) - (a.gpus ?? 0) };
+
+export const bottleneck = listView({
+  view: "bottleneck",
   title: "Bottleneck",
-  load: (query) => get("bottleneck", rangeOf(query)),
-  render: (report) => [
-    heading("Bottleneck", subtitle("What bounds each job, and what a faster network could gain", report)),
-    report.jobs.length
-      ? report.jobs.map((job) => jobCard(job, report.faster_network))
-      : h(
-          "section.card",
-          emptyState("No jobs in this period", "Send collectives, step timings or a profiler's trace."),
-        ),
-  ],
-};
+  about: "What bounds each job, and what a faster network could gain.",
+  usual: "Latest data",
+  filters: ["job"],
+  states: Object.keys(BOUNDS),
+  sorts: { gain: "Most to gain", size: "Most GPUs" },
+  async fetch(query) {
+    const { jobs, start, end, faster_network } = await get("bottleneck", { ...rangeOf(query), job: query.job });
+    const wanted = jobs.filter((job) => passes(query.state, job.bound));
+    return { page: pageFrom(wanted, query, JOB_ORDERS[query.sort]), period: start && period(start, end), faster_network };
+  },
+  draw: ({ page, faster_network }) => page.items.map((job) => jobCard(job, faster_network)),
+  nothing: () => emptyState("No jobs in this period", "Send collectives, step timings or a profiler's trace."),
+});

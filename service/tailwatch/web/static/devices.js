@@ -107,7 +107,7 @@ export const oneDevice = {
         address("jobs", null, own),
         jobs.items.length ? jobTable(jobs.items) : emptyState("None is known", "Placements say where jobs run."),
       ),
-      events.length > 0 && card("Events in this period", eventTable(events)),
+      events.length > 0 && linkedCard("Events in this period", address("events", null, own), eventTable(events)),
     ];
   },
 };

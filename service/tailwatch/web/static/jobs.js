@@ -38,7 +38,7 @@ export const jobList = listView({
   about: "Each run of each job. Open one to see whether it was healthy, or only unobserved.",
   states: ["running", "ended", "slow", "hung", "failed"],
   sorts: { urgent: "Urgent first", ...BY_TIME, cost: "Most lost" },
-  hasPorts: true,
+  filters: ["job", "device", "port", "cause"],
   async fetch(query) {
     const { port, cause, state } = query;
     const [page, causes] = await Promise.all([get("jobs", { ...pageQuery(query), port, cause, state }), knownCauses()]);

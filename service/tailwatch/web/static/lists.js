@@ -25,22 +25,25 @@ export const pageQuery = (query) => ({
   count: true,
 });
 
-/** A page of a list that the service gives whole. */
-export function pageFrom(items, { cursor }) {
-  const end = (Number(cursor) || 0) + PAGE_SIZE;
-  return { items: items.slice(end - PAGE_SIZE, end), next: end < items.length && end, total: items.length };
+/** A page of a list that the service gives whole. `order` compares two items. */
+export function pageFrom(items, { cursor }, order) {
+  const [sorted, end] = [order ? items.toSorted(order) : items, (Number(cursor) || 0) + PAGE_SIZE];
+  return { items: sorted.slice(end - PAGE_SIZE, end), next: end < items.length && end, total: items.length };
 }
 
-function filterForm({ view, states, sorts, hasPorts }, causes, query) {
-  const text = (label, name) => field(label, { name, value: query[name], autocomplete: "off" });
+/** A filter that was left empty passes everything. Letter case does not matter. */
+export const passes = (wanted, ...names) => !wanted || names.some((name) => name?.toLowerCase() === wanted.toLowerCase());
+
+function filterForm({ view, filters = ["job", "device", "cause"], states, sorts }, causes, query) {
+  const named = (name) =>
+    name === "cause" && causes
+      ? choice("Cause", name, { "": "Any", ...inWords(causes) }, query.cause)
+      : field(words(name), { name, value: query[name], autocomplete: "off" });
   const fields = [
-    text("Job", "job"),
-    text("Device", "device"),
-    hasPorts && text("Port", "port"),
-    causes ? choice("Cause", "cause", { "": "Any", ...inWords(causes) }, query.cause) : text("Cause", "cause"),
-    choice("State", "state", { "": "Any", ...inWords(states) }, query.state),
+    filters.map(named),
+    states && choice("State", "state", { "": "Any", ...inWords(states) }, query.state),
     rangeFields(query),
-    choice("Sort by", "sort", sorts, query.sort),
+    Object.keys(sorts).length > 1 && choice("Sort by", "sort", sorts, query.sort),
   ];
   const buttons = [h("button.primary", "Apply"), isFiltered(query) && h("a", { href: address(view) }, "Clear")];
   return h(
@@ -54,7 +57,7 @@ const isFiltered = (query) => FILTERS.some((name) => query[name]);
 const pager = (view, query, page) =>
   h(
     "div.row.spread.pager",
-    h("span.muted.small", `${number(page.items.length)} of ${number(page.total)}`),
+    h("span.muted.small", page.total != null && `${number(page.items.length)} of ${number(page.total)}`),
     h(
       "div.row",
       query.cursor && h("a", { href: address(view, null, { ...query, cursor: null }) }, "First page"),
@@ -63,11 +66,11 @@ const pager = (view, query, page) =>
   );
 
 /**
- * `fetch(query)` gives {page, causes, ...}, and `draw` and `beside` take that. Without `causes`, one is typed.
- * The first of `sorts` is the default.
+ * `fetch(query)` gives {page, causes, period, ...}, and `draw` and `beside` take that. Without `causes`, one is typed.
+ * The first of `sorts` is the default. `usual` says what is shown without a period.
  */
 export function listView(list) {
-  const { view, title, about, sorts, fetch, draw, nothing, action, beside } = list;
+  const { view, title, about, sorts, fetch, draw, nothing, action, beside, usual } = list;
   function results(data, query) {
     if (data.page.items.length) return [draw(data), pager(view, query, data.page)];
     const isNarrowed = isFiltered(query) || query.cursor;
@@ -77,7 +80,7 @@ export function listView(list) {
     title,
     load: (query) => orProblem(fetch({ ...query, sort: query.sort || Object.keys(sorts)[0] })),
     render: (data, query) => [
-      h("div.row.spread", heading(title, h("p.muted", about)), h("div.row", rangeChoices(view, query), action?.())),
+      h("div.row.spread", heading(title, h("p.muted", about, data.period && ` ${data.period}.`)), h("div.row", rangeChoices(view, query, { usual }), action?.())),
       h("section.card", filterForm(list, data.causes, query), problemText(data.problem)),
       !data.problem && [results(data, query), beside?.(data)],
     ],

@@ -139,7 +139,11 @@ export const overview = {
         address("regressions", null, query),
         verdicts.items.length ? verdictTable(verdicts.items) : noVerdicts(),
       ),
-      card("Harmful events on ports and GPUs", events.items.length ? eventTable(events.items) : noEvents(data)),
+      linkedCard(
+        "Harmful events on ports and GPUs",
+        address("events", null, { ...query, state: "harmful" }),
+        events.items.length ? eventTable(events.items) : noEvents(data),
+      ),
     ];
   },
 };

@@ -5,7 +5,7 @@ import { copyable, rangeOf } from "./controls.js";
 import { address, badge, card, emptyState, h, listCard, table } from "./dom.js";
 import { capitalised, cost, counted, moment, words } from "./format.js";
 import { jobLink, linkList, placeLink } from "./links.js";
-import { BY_TIME, listView, pageFrom } from "./lists.js";
+import { BY_TIME, listView, pageFrom, passes } from "./lists.js";
 
 const ACTION_TONES = { replace: "bad", reset: "warn", watch: "" };
 const REPAIR_TONES = { worked: "good", failed: "bad", unknown: "" };
@@ -20,15 +20,11 @@ const partName = (part) => [
   part.peer_device && [" to ", placeLink({ device: part.peer_device, port: part.peer_port })],
 ];
 
-function matches(part, { job, device, cause, state }) {
-  const devices = [part.device, part.peer_device].map((name) => name?.toLowerCase());
-  return (
-    (!job || part.jobs.includes(job)) &&
-    (!device || devices.includes(device.toLowerCase())) &&
-    (!cause || part.signals.includes(cause)) &&
-    (!state || part.action === state)
-  );
-}
+const matches = (part, { job, device, cause, state }) =>
+  passes(job, ...part.jobs) &&
+  passes(device, part.device, part.peer_device) &&
+  passes(cause, ...part.signals) &&
+  passes(state, part.action);
 
 function partCard(part) {
   const { device, port, incidents } = part;
@@ -75,9 +71,9 @@ export const parts = listView({
   sorts: { urgent: "Worst first", ...BY_TIME, cost: "Most lost" },
   async fetch(query) {
     const { items, ...report } = await get("parts", rangeOf(query));
-    const wanted = items.filter((part) => matches(part, query)).sort(ORDERS[query.sort] ?? (() => 0));
+    const wanted = items.filter((part) => matches(part, query));
     return {
-      page: pageFrom(wanted, query),
+      page: pageFrom(wanted, query, ORDERS[query.sort]),
       causes: [...new Set(items.flatMap((part) => part.signals))].sort(),
       report,
     };

@@ -1,10 +1,10 @@
-// The service's incidents and verdicts: their lists, and one of each.
+// The service's incidents, verdicts and events: their lists, and one incident or verdict.
 
 import { alertStrip } from "./alerts.js";
 import { get, optional } from "./api.js";
 import { emptyState, h } from "./dom.js";
 import { feedbackCard } from "./feedback.js";
-import { incidentTable, incidentView } from "./incident.js";
+import { eventTable, incidentTable, incidentView } from "./incident.js";
 import { BY_TIME, knownCauses, listView, pageQuery } from "./lists.js";
 import { activeSilences } from "./silences.js";
 import { verdictTable, verdictView } from "./verdict.js";
@@ -21,7 +21,7 @@ export const incidentList = listView({
   about: "Sustained slowdowns and deaths of jobs, each with its cause and cost.",
   states: ["open", "ended"],
   sorts: { urgent: "Open first", ...BY_TIME, cost: "Most lost" },
-  hasPorts: true,
+  filters: ["job", "device", "port", "cause"],
   async fetch(query) {
     const { port, cause, state } = query;
     const [page, causes] = await Promise.all([
@@ -45,6 +45,24 @@ export const verdictList = listView({
   }),
   draw: ({ page }) => h("section.card", verdictTable(page.items)),
   nothing: noVerdicts,
+});
+
+export const eventList = listView({
+  view: "events",
+  title: "Events",
+  about: "Conditions on ports and GPUs, newest first, whether or not a job suffers. The cause is the kind of event.",
+  filters: ["device", "port", "cause"],
+  states: ["open", "ended", "harmful"],
+  sorts: { newest: "Newest" },
+  async fetch(query) {
+    const { port, cause, state } = query;
+    const kind = cause?.toLowerCase().replaceAll(" ", "_");
+    const only = state === "harmful" ? { harmful: true } : { state };
+    const { from, to, device, cursor, limit } = pageQuery(query);
+    return { page: await get("events", { from, to, device, cursor, limit, port, kind, ...only }) };
+  },
+  draw: ({ page }) => h("section.card", eventTable(page.items)),
+  nothing: () => emptyState("No events", "They come from port counters and GPU samples."),
 });
 
 // A large fabric's picture takes seconds to make, so a refresh reuses it for this many times as long as it took.

@@ -1,9 +1,10 @@
 // Silences and maintenance windows: making, listing and ending them.
 
-import { getAll, send } from "./api.js";
+import { get, getAll, send } from "./api.js";
 import { ask, field, remark, remarkFields } from "./controls.js";
-import { address, fill, h, table } from "./dom.js";
+import { address, badge, emptyState, fill, h, table } from "./dom.js";
 import { counted, listed, moment, period, words } from "./format.js";
+import { BY_TIME, listView, pageQuery } from "./lists.js";
 
 const TYPING_PAUSE_MS = 300;
 
@@ -45,7 +46,7 @@ const reachText = ({ names, unmatched, alerts }) => [
   ),
 ];
 
-export function planMaintenance() {
+function planMaintenance() {
   const reach = h("div.small", { role: "status" });
   let previewed, timer;
   const matchers = (text) => ({ devices: text.split(/\s+/).filter(Boolean) });
@@ -87,6 +88,8 @@ export function planMaintenance() {
   });
 }
 
+export const maintenanceButton = () => h("button", { type: "button", onclick: planMaintenance }, "Plan maintenance");
+
 function matcherLines({ alert_id, alert_title, kinds, devices, jobs }) {
   const lines = {
     Alert: alert_id && h("a", { href: address("alerts", alert_id) }, alert_title ?? alert_id),
@@ -117,6 +120,21 @@ export const silenceTable = (silences) =>
       "wide",
     ],
     ["", (one) => one.unmatched.length > 0 && h("span.problem", `Nothing matched ${listed(one.unmatched)}`)],
+    ["", (one) => badge(words(one.state), one.state === "in_force" ? "warn" : "")],
     ["When", (one) => period(one.start, one.end)],
-    ["", endButton, "number"],
+    ["", (one) => one.state !== "ended" && endButton(one), "number"],
   );
+
+export const silenceList = listView({
+  view: "silences",
+  title: "Silences and maintenance",
+  about: "What keeps alerts from being sent. The cause is that of a silenced alert, or a kind of alert.",
+  states: ["in_force", "planned", "ended"],
+  sorts: { urgent: "In force first", ...BY_TIME },
+  fetch: async (query) => ({
+    page: await get("silences", { ...pageQuery(query), cause: query.cause, state: query.state }),
+  }),
+  action: maintenanceButton,
+  draw: ({ page }) => h("section.card", silenceTable(page.items)),
+  nothing: () => emptyState("Nothing has been silenced"),
+});
