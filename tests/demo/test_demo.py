@@ -54,8 +54,11 @@ def test_the_demo_finds_its_faults_and_its_regression_and_goes_on_live(tmp_path)
         assert origins == {"pfc_storm": "node07", "hang": "node10", "straggler": "node06"}
         (death,) = (death for one in items("incidents") for death in one["deaths"])
         assert (death["job"], death["blame"], death["action"]) == ("moe-8x22b", "gpu", "drain")
+        assert [one["gpu"] for one in items("parts") if one["device"] == "node10"] == [1]
         (link,) = (one for one in items("parts") if one["kind"] in ("link", "optic"))
         assert (link["peer_device"], link["lost_gpu_seconds"]) == ("node04", 0) and "rx_light" in link["signals"]
+        (fading,) = items("events?kind=link_fading")
+        assert (fading["device"], fading["port"]) == (link["device"], link["port"])
         (verdict,) = items("regressions")
         assert {group["job"] for group in verdict["groups"] if group["verdict"] == "regression"} == {"vision-vit"}
         so_far = rows(client)
@@ -68,7 +71,7 @@ def test_the_feed_alone_fills_a_service_that_wants_a_token(tmp_path):
     with serving(tmp_path, env=env | NO_ANALYSIS) as client, demo(tmp_path, "--url", client.base_url, **env):
         wait_for(lambda: rows(client) > 50_000)
         assert rows(client, "links") == 72
-        assert wait_for(lambda: rows(client, "messages") == 16)
+        assert wait_for(lambda: rows(client, "messages") == 32)
 
 
 def test_the_feed_alone_fills_a_service_through_kafka(tmp_path, kafka):

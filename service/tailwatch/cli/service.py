@@ -64,7 +64,7 @@ def demo(
 ) -> None:
     """Run the service, fed by a simulated cluster with faults and a rollout.
 
-    It starts with a quarter of an hour of history and goes on live, with a new fault every five minutes.
+    It starts with 21 minutes of history and goes on live, with a new fault every five minutes.
 
     Example: `tailwatch demo --port 8480`
     """

@@ -1,12 +1,29 @@
 """What a simulated job and its host print when one of its GPUs falls off the bus."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
+from itertools import product
+
+
+def _bus(gpu: int) -> str:
+    return f"{0x18 + 0x10 * gpu:02x}"
 
 
 def kernel_log(time: datetime, host: str, gpu: int) -> bytes:
     """As `journalctl -k -o short-iso` gives it."""
-    xid = f"NVRM: Xid (PCI:0000:{0x18 + 0x10 * gpu:02x}:00): 79, pid=4410, name=python, GPU has fallen off the bus."
+    xid = f"NVRM: Xid (PCI:0000:{_bus(gpu)}:00): 79, pid=4410, name=python, GPU has fallen off the bus."
     return f"{time.isoformat(timespec='seconds')} {host} kernel: {xid}\n".encode()
+
+
+def start_log(time: datetime, hosts: Sequence[str], gpus: int) -> bytes:
+    """With NCCL_DEBUG=INFO, each rank says on which host and GPU it runs."""
+    lines = (
+        f"{time.isoformat(timespec='milliseconds')} {host}:{4409 + gpu}:{4409 + gpu} [{gpu}] NCCL INFO comm 0x1 "
+        f"rank {rank} nranks {len(hosts) * gpus} cudaDev {gpu} nvmlDev {gpu} busId {_bus(gpu)}000 commId 0x2 - "
+        "Init COMPLETE\n"
+        for rank, (host, gpu) in enumerate(product(hosts, range(gpus)))
+    )
+    return "".join(lines).encode()
 
 
 def job_log(stalled: datetime, timeout_seconds: int, ranks: int, silent_rank: int) -> bytes:

@@ -10,7 +10,8 @@ from tailwatch.demo.simulator import Collective, Fabric, Fade, Fault, Job, Rollo
 from tailwatch.demo.simulator.scenario import NEVER
 
 MIB = 2**20
-HISTORY_SECONDS = 900
+# A fade shows once four of the clock's five-minute steps are over, and the history may begin anywhere in the first.
+HISTORY_SECONDS = 1_260
 
 FABRIC = Fabric(hosts=12, gpus_per_host=4, hosts_per_leaf=6, uplinks=3)
 # Tensor parallel within each host, and data parallel along the rails.
@@ -23,7 +24,7 @@ LLM = Job(
     checkpoint_seconds=6,
 )
 # A GPU falls off the bus, the other ranks time out, and the job is requeued without that host.
-DEAD_GPU = Fault("hang", 580, 710, host=10, gpu=1)
+DEAD_GPU = Fault("hang", 940, 1_070, host=10, gpu=1)
 DEAD_HOST, DEAD_RANK, TIMEOUT_SECONDS = "node10", 13, 120
 MOE = Job(
     "moe-8x22b",
@@ -40,11 +41,11 @@ VISION = Job(
     compute_seconds=0.7,
     mix=(Collective("AllReduce", 512 * MIB), Collective("AllReduce", 4_096 * MIB)),
 )
-CANARY = Rollout(start=480, effect="median", hosts=VISION.hosts, size=0.25, end=HISTORY_SECONDS + 1_800)
-OPTIC = Fade(0, HISTORY_SECONDS, host=4, gpu=1, lost_db=6.5)
+CANARY = Rollout(start=840, effect="median", hosts=VISION.hosts, size=0.25, end=HISTORY_SECONDS + 1_800)
+OPTIC = Fade(360, HISTORY_SECONDS, host=4, gpu=1, lost_db=6.5)
 # Two incidents that are over when the demo opens, and one that is still going on.
 PAST_FAULTS = (
-    Fault("pfc_storm", 200, 290, host=7, gpu=1),
+    Fault("pfc_storm", 560, 650, host=7, gpu=1),
     DEAD_GPU,
     Fault("straggler", HISTORY_SECONDS - 60, HISTORY_SECONDS + 60, host=6, gpu=2, severity=0.5),
 )
@@ -69,7 +70,9 @@ def scenario(start: datetime, seed: int) -> Scenario:
 def printed(start: datetime) -> list[tuple[float, bytes, str | None]]:
     """The logs of the job that dies, each with the second at which it is written, and its job."""
     died, ranks = start + timedelta(seconds=DEAD_GPU.start), len(MOE.hosts) * FABRIC.gpus_per_host
+    hosts = [f"node{host:02}" for host in MOE.hosts]
     return [
+        (0, logs.start_log(start, hosts, FABRIC.gpus_per_host), MOE.name),
         (DEAD_GPU.start, logs.kernel_log(died, DEAD_HOST, DEAD_GPU.gpu), None),
         (DEAD_GPU.start + TIMEOUT_SECONDS, logs.job_log(died, TIMEOUT_SECONDS, ranks, DEAD_RANK), MOE.name),
     ]
