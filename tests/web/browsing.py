@@ -21,6 +21,10 @@ def column(page, number=1):
     return page.locator(f"main tbody td:nth-child({number})").all_inner_texts()
 
 
+def drawn(page):
+    return page.evaluate("Object.fromEntries(document.querySelector('.chart').data.map(t => [t.name, t.y]))")
+
+
 def settled(page):
     """Wait for the view and its charts, and return its text."""
     page.locator("main:not([aria-busy]) h1").first.wait_for()

@@ -1,6 +1,7 @@
 import threading
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 import polars as pl
 import pytest
@@ -9,9 +10,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from tailwatch.api.app import create_app
 from tailwatch.demo.simulator import Fabric, Fault, Job, Rollout, Scenario, Simulator
+from tests.incidents.clusters import at, during, links, port
 from tests.incidents.dead_jobs import STOP
 from tests.support.programs import find_program, free_port, wait_for
 from tests.support.service import SetClock, open_service, store_records
+from tests.support.serving import between, replica
 from tests.web.browsing import MARKUP
 from tests.web.fleet import PRICE, fill
 
@@ -85,6 +88,26 @@ def fleet(tmp_path_factory):
 def fleet_site(fleet, serve):
     with serve(fleet) as url:
         yield url
+
+
+@pytest.fixture(scope="module")
+def serving_site(tmp_path_factory, serve):
+    """A model on two hosts. On one, a pause storm stalls tokens, and later new firmware makes them a fifth slower."""
+    clock, host = SetClock(at(2_400)), f"gpu{MARKUP}"
+    stalls, slower = between(600, 900, 8, 0.1), between(1_800, 2_400, 1.2)
+    served = partial(replica, 2_400, job=f"chat{MARKUP}", start=at(0))
+    records = {
+        "latencies": pl.concat([served(host=host, token=lambda t: stalls(t) * slower(t)), served(host="gpu2")]),
+        "ports": port(host, "mlx5_0", 2_400, every=15, tx_bytes=5e9, pause_tx_us=during(600, 900, 4e5)),
+        "links": links(*((name, "mlx5_0", "leaf", f"swp{n}") for n, name in enumerate([host, "gpu2"]))),
+        "placements": pl.DataFrame({"job": f"chat{MARKUP}", "host": [host, "gpu2"], "start": at(0), "gpus": 8}),
+        "changes": pl.DataFrame({"time": [at(1_800)], "kind": "firmware", "scope": host, "to": f"2{MARKUP}"}),
+    }
+    with open_service(tmp_path_factory.mktemp("serving"), clock, incidents=PRICE) as service:
+        store_records(service, records)
+        service.monitor.catch_up()
+        with serve(service) as url:
+            yield url
 
 
 # Playwright holds the thread's event loop while it is open, so it must close before other modules' tests.

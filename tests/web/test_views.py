@@ -4,8 +4,8 @@ import shlex
 
 from playwright.sync_api import expect
 
-from tests.web.browsing import MARKUP, address, column, follow, settled, visit
-from tests.web.fleet import ARMS, DEAD_JOB, ENDED, JOBS, SICK_HOST, before, job_name
+from tests.web.browsing import MARKUP, address, column, drawn, follow, settled, visit
+from tests.web.fleet import ARMS, DEAD_JOB, ENDED, JOBS, SICK_HOST, before, incident, job_name
 
 
 def link(page, name):
@@ -19,10 +19,6 @@ def apply(page, **fields):
     return follow(page, page.get_by_role("button", name="Apply"))
 
 
-def drawn(page):
-    return page.evaluate("Object.fromEntries(document.querySelector('.chart').data.map(t => [t.name, t.y]))")
-
-
 def test_an_alert_leads_to_its_job_then_its_culprit_port_and_that_ports_peer(page, site):
     visit(page, f"{site}#/alerts")
     text = follow(page, link(page, f"llm{MARKUP}"))
@@ -30,11 +26,16 @@ def test_an_alert_leads_to_its_job_then_its_culprit_port_and_that_ports_peer(pag
     tail = list(filter(None, drawn(page)["collectives, p99"]))
     assert max(tail) > 1.5 * min(tail)
 
+    assert page.locator(".figure", has_text="the network?").locator(".value").inner_text() == "Partly"
+    assert "Link errors: " in text and "Link_errors" not in text and max(filter(None, drawn(page)["step"])) < 3
+
     text = follow(page, link(page, f"n{MARKUP}"))
+    assert max(filter(None, drawn(page)["pausing its peer"])) > 0.1
     assert "Host" in text and f"llm{MARKUP}" in text and "other" not in column(page)
     text = follow(page, link(page, "mlx5_0"))
     assert f"cabled to l{MARKUP}" in text and f"PFC storm at n{MARKUP}" in text
     assert max(filter(None, drawn(page)["pausing its peer"])) > 0.1
+    assert all(-4 < light < 1 for light in drawn(page)["light"] if light is not None) and drawn(page)["corrections"]
     text = follow(page, page.locator(".heading a", has_text=f"l{MARKUP}"))
     assert f"cabled to n{MARKUP} mlx5_0" in text and f"PFC storm at n{MARKUP}" in text and f"llm{MARKUP}" in text
 
@@ -167,3 +168,22 @@ def test_events_and_bottlenecks_filter_by_their_address(page, site):
     text = visit(page, f"{site}#/{address('bottleneck', job=f'llm{MARKUP}')}")
     assert f"llm{MARKUP}" in text and "1 of 1" in text
     assert "Nothing matches" in apply(page, state="input")
+
+
+def test_a_job_shows_its_own_part_of_a_shared_incident(page, fleet, fleet_site, request):
+    shared = incident("shared", job_name(9), before(300), before(299), 7_200)
+    shared.jobs.append("neighbour")
+    shared.lost_gpu_seconds += shared.lost_gpu_seconds_by_job.setdefault("neighbour", 3_600)
+    fleet.store.results.put("incidents", [shared])
+    request.addfinalizer(lambda: fleet.store.results.delete("incidents", ["shared"]))
+    visit(page, f"{fleet_site}#/{address('jobs', job_name(9))}")
+    assert "2 GPU-hours\n80.00 EUR" in page.locator("tr", has_text="neighbour").inner_text()
+
+
+def test_on_a_phone_a_list_comes_before_its_filters(page, fleet_site):
+    page.set_viewport_size({"width": 390, "height": 640})
+    visit(page, f"{fleet_site}#/incidents")
+    expect(page.locator("tbody tr").first).to_be_in_viewport(ratio=1)
+    page.get_by_text("Filter and sort").click()
+    apply(page, state="open")
+    expect(page.locator("[name=state]")).to_be_visible()

@@ -10,7 +10,7 @@ from tailwatch.series.port_rows import port_rows
 from tailwatch.service import Service
 
 TOTALS = ("pause_frames_per_second", "xmit_wait_per_second", "ecn_per_second", "drops_per_second", "errors_per_second")
-PEAKS = ("utilisation", "paused_share", "queue_peak_bytes")
+PEAKS = ("utilisation", "paused_share", "pausing_share", "queue_peak_bytes")
 MAX_SWITCHES = 10
 # Past this many rows, one minute stands for each bucket, and buckets widen.
 MAX_ROWS = 2_000_000

@@ -34,6 +34,8 @@ FIGURES: Mapping[str, str] = {
     "drops_per_second": "drops",
     "errors_per_second": f"greatest({', '.join(ERROR_COUNTERS)})",
     "retransmits_per_second": "retransmits",
+    "corrections_per_second": "fec_corrected",
+    "rx_power_dbm": "rx_power_dbm",
 }
 _EXPRESSIONS = {name: pl.sql_expr(sql).cast(REAL).alias(name) for name, sql in FIGURES.items()}
 # Scanning for one device's rows is far cheaper than loading them.

@@ -81,6 +81,7 @@ class Strain(BaseModel):
 
 class FabricPoint(Strain, Point):
     mean_utilisation: Figure
+    pausing_share: Figure = None
 
 
 class PortFigures(Strain):
@@ -89,6 +90,8 @@ class PortFigures(Strain):
     speed_gbps: Figure
     pausing_share: Figure
     retransmits_per_second: Figure
+    corrections_per_second: Figure = None
+    rx_power_dbm: Figure = None
 
 
 class PortPoint(PortFigures, SeriesPoint):

@@ -24,7 +24,7 @@ const UNITS = [
 const MOST_DIGITS = 15;
 
 /** The limit as it was given, and the value with enough digits to show on which side of it it lies. */
-function valueAndLimit({ criterion, value, limit }) {
+function valueAndLimit({ section, criterion, value, limit, verdict }) {
   const [divisor, unit] = UNITS.find(([ending]) => ending.test(criterion))?.[1](limit) ?? [1, ""];
   const cut = (figure, digits) => Number((figure / divisor).toPrecision(digits));
   const text = (figure, digits) =>
@@ -33,10 +33,12 @@ function valueAndLimit({ criterion, value, limit }) {
       "",
     );
   if (value == null) return [MISSING, text(limit, MOST_DIGITS)];
+  // Of a histogram's percentile, only the bound that decides is known.
+  const bound = section === "latencies" && /_p\d+_us$/.test(criterion) ? (verdict === "fail" ? "> " : "≤ ") : "";
   let digits = Math.max(4, Math.ceil(Math.log10(Math.abs(value / divisor) + 1)));
   const side = (length) => Math.sign(cut(value, length) - cut(limit, MOST_DIGITS));
   while (digits < MOST_DIGITS && side(digits) !== side(MOST_DIGITS)) digits += 1;
-  return [text(value, Math.min(digits, MOST_DIGITS)), text(limit, MOST_DIGITS)];
+  return [bound + text(value, Math.min(digits, MOST_DIGITS)), text(limit, MOST_DIGITS)];
 }
 
 /** A report's end is left out of it, and `to` is included. A Date would drop the microseconds. */
@@ -143,7 +145,7 @@ const sizeTable = (sizes) =>
     ["Bus GB/s", (one) => number(one.busbw_gbs), "number"],
   );
 
-const reportCards = (report) => [
+const resultCard = (report) =>
   report.outcomes.length
     ? h(
         "section.card",
@@ -157,8 +159,10 @@ const reportCards = (report) => [
       )
     : h(
         "section.card",
-        emptyState("Nothing was judged", "Set limits above and press Check. Nothing passes on no data."),
-      ),
+        emptyState("Nothing was judged", "Set limits below and press Check. Nothing passes on no data."),
+      );
+
+const reportCards = (report) => [
   report.sweeps.map(sweepCard),
   report.sizes.length > 0 && card("Measured", sizeTable(report.sizes)),
   h(
@@ -198,6 +202,7 @@ export const acceptance = {
   },
   render: ({ report, problem }, query) => [
     heading("Acceptance", h("p.muted", "Does the cluster meet its limits over a period?")),
+    report && resultCard(report),
     criteriaForm(query, problem),
     report && reportCards(report),
   ],

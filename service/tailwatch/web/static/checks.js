@@ -184,7 +184,11 @@ export const bottleneck = listView({
   async fetch(query) {
     const { jobs, start, end, faster_network } = await get("bottleneck", { ...rangeOf(query), job: query.job });
     const wanted = jobs.filter((job) => passes(query.state, job.bound));
-    return { page: pageFrom(wanted, query, JOB_ORDERS[query.sort]), period: start && period(start, end), faster_network };
+    return {
+      page: pageFrom(wanted, query, JOB_ORDERS[query.sort]),
+      period: start && period(start, end),
+      faster_network,
+    };
   },
   draw: ({ page, faster_network }) => page.items.map((job) => jobCard(job, faster_network)),
   nothing: () => emptyState("No jobs in this period", "Send collectives, step timings or a profiler's trace."),

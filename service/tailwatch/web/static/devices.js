@@ -31,6 +31,8 @@ function counterCard({ port, counters, incidents }) {
       errors_per_second: "errors",
       retransmits_per_second: "retransmissions",
     }),
+    panelOf(counters, "Received light, in dBm", "dBm", { rx_power_dbm: "light" }),
+    panelOf(counters, "FEC corrections, a second", "1/s", { corrections_per_second: "corrections" }),
   ];
   return signalCard("Counters", panels.filter(Boolean), incidents.items, "Send its port counters.");
 }
@@ -46,6 +48,7 @@ function portTable({ device, ports }, means) {
     ["Speed", (one) => gbps(one.speed_gbps), "number"],
     ["Sent", mean("tx_gbps", gbps), "number"],
     ["Paused", mean("paused_share", percent), "number"],
+    ["Pausing its peer", mean("pausing_share", percent), "number"],
     ["Drops a second", mean("drops_per_second", number), "number"],
     ["Errors a second", mean("errors_per_second", number), "number"],
   );

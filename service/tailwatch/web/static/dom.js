@@ -60,10 +60,14 @@ export const bullets = (lines) =>
 
 export const listCard = (title, lines) => lines.length > 0 && card(title, bullets(lines));
 
+/** A line would otherwise break inside "GPU-hours". */
+const inWholeWords = (value) =>
+  typeof value === "string" ? value.split(" ").map((word, index) => [index > 0 && " ", h("span.word", word)]) : value;
+
 /** Each item is {label, value, note, tone}. */
 export function figures(...items) {
   const figure = ({ label, value, note, tone = "" }) =>
-    h("div.figure", h("dt", label), h(`dd.value.${tone}`, value), note && h("dd.note", note));
+    h("div.figure", h("dt", label), h(`dd.value.${tone}`, inWholeWords(value)), note && h("dd.note", note));
   return h("dl.figures", present(items).map(figure));
 }
 

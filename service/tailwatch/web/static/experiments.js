@@ -3,7 +3,8 @@
 import { get, orProblem } from "./api.js";
 import { field, form, go, problemText, rangeFields, rangeOf } from "./controls.js";
 import { address, badge, card, emptyState, h, heading, listCard, table } from "./dom.js";
-import { MISSING, microseconds, number, ratio, size, words } from "./format.js";
+import { MISSING, microseconds, number, size, words } from "./format.js";
+import { ratioWithin } from "./verdict.js";
 
 const OUTCOME_TONES = { winner: "good", equal: "", trade_off: "warn", undecided: "warn" };
 const STANDING_TONES = { fastest: "good", slower: "bad", equal: "", tied: "warn" };
@@ -30,7 +31,7 @@ const armTable = (arms) =>
     ["Runs", (arm) => number(arm.runs), "number"],
     ["Failed runs", (arm) => number(arm.failed_runs), "number"],
     arms.some((arm) => Object.keys(arm.rates).length) && [
-      "A port and second",
+      "Per port and second",
       (arm) => pairs(arm.rates, number),
       "number",
     ],
@@ -38,10 +39,6 @@ const armTable = (arms) =>
 
 function rankingCard({ op, nranks, stratum, min_bytes: least, max_bytes: most, percentile, entries }) {
   const sizes = least != null && (least === most ? size(least) : `${size(least)} to ${size(most)}`);
-  const estimate = (one) => [
-    ratio(one.ratio),
-    one.interval && h("span.muted.small", ` ${one.interval.map((end) => end.toFixed(2)).join("–")}`),
-  ];
   return card(
     [stratum, op, sizes, nranks && `${nranks} ranks`, percentile].filter(Boolean).join(", "),
     table(
@@ -49,7 +46,7 @@ function rankingCard({ op, nranks, stratum, min_bytes: least, max_bytes: most, p
       ["Arm", (one) => `${one.rank}. ${one.arm}`, "wide"],
       ["", (one) => badge(words(one.standing), STANDING_TONES[one.standing])],
       ["Duration", (one) => microseconds(one.duration_us), "number"],
-      ["Over the fastest", estimate, "number"],
+      ["Over the fastest", (one) => ratioWithin(one.ratio, one.interval), "number"],
       entries.some((one) => one.more_runs) && ["Runs to settle it", (one) => one.more_runs ?? MISSING, "number"],
     ),
   );

@@ -70,11 +70,24 @@ export const words = (name) =>
   capitalised(
     name
       .replaceAll("_", " ")
-      .replace(/\b(pfc|ecmp|ecn|gpu|mtu|xid|fec|nccl|nic|crc|ber)\b/g, (word) => word.toUpperCase()),
+      .replace(/\b(pfc|ecmp|ecn|gpu|mtu|xid|fec|nccl|nic|crc|ber|cnp|rx|tx)(?=s?\b)/g, (word) => word.toUpperCase()),
   );
 
+/** Notes begin with a cause's id and a colon. */
+export const withCauseInWords = (note) => capitalised(note.replace(/^\w+(?=:)/, words));
+
+/** What inference servers' histograms measure. */
+export const MEASURES = {
+  inter_token: "time between tokens",
+  per_token: "time per output token",
+  first_token: "time to first token",
+  request: "request time",
+  queue: "time in the queue",
+};
+
+/** Never "and 1 more". */
 export const listed = (names, most = 3) =>
-  names.length > most ? `${names.slice(0, most).join(", ")} and ${names.length - most} more` : names.join(", ");
+  names.length > most + 1 ? `${names.slice(0, most).join(", ")} and ${names.length - most} more` : names.join(", ");
 
 export function place({ device, port, gpu, rank }) {
   const parts = [

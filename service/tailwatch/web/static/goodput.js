@@ -2,7 +2,20 @@
 
 import { get, orProblem } from "./api.js";
 import { form, go, problemText, rangeChoices, rangeFields, rangeOf } from "./controls.js";
-import { address, bar, card, emptyState, figures, h, heading, legend, linkedCard, listCard, table, ticked } from "./dom.js";
+import {
+  address,
+  bar,
+  card,
+  emptyState,
+  figures,
+  h,
+  heading,
+  legend,
+  linkedCard,
+  listCard,
+  table,
+  ticked,
+} from "./dom.js";
 import { counted, gpuHours, number, period, words, worth } from "./format.js";
 import { jobLink, placeLink } from "./links.js";
 import { listView, pageFrom, passes } from "./lists.js";

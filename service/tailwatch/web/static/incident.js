@@ -15,6 +15,7 @@ import {
   place,
   ratio,
   secondsBetween,
+  withCauseInWords,
   words,
   worth,
 } from "./format.js";
@@ -36,9 +37,18 @@ const incidentBadge = (incident) => (incident.end ? badge("Ended") : badge("Ongo
 const lasted = ({ start, end, last_seen }) => duration((end ?? last_seen) && secondsBetween(start, end ?? last_seen));
 
 /** A job of unknown size is counted as one GPU. */
-const lostBy = (incident) => `${incident.gpus_unknown.length ? "≥ " : ""}${gpuHours(incident.lost_gpu_seconds)}`;
+function lostBy(incident, job) {
+  const seconds = job ? (incident.lost_gpu_seconds_by_job[job] ?? 0) : incident.lost_gpu_seconds;
+  const isLeast = incident.gpus_unknown.some((one) => !job || one === job);
+  return { hours: `${isLeast ? "≥ " : ""}${gpuHours(seconds)}`, money: worth(seconds) };
+}
 
-export const incidentTable = (incidents) =>
+const lostCell = ({ hours, money }) => [hours, h("div.muted.small", money)];
+
+const slowdownOf = ({ cause, deaths, slowdown }) => (cause === "hang" || deaths.length ? "Stopped" : ratio(slowdown));
+
+/** With a `job`, only its part of each cost. */
+export const incidentTable = (incidents, job) =>
   table(
     incidents,
     [
@@ -52,15 +62,15 @@ export const incidentTable = (incidents) =>
     ["", incidentBadge],
     ["Began (UTC)", (one) => moment(one.start), "tight"],
     ["Lasted", lasted, "number"],
-    ["Slowdown", (one) => ratio(one.slowdown), "number"],
-    ["Lost", (one) => [lostBy(one), h("div.muted.small", worth(one.lost_gpu_seconds))], "number"],
+    ["Slowdown", slowdownOf, "number"],
+    [job ? "Lost by this job" : "Lost", (one) => lostCell(lostBy(one, job)), "number"],
   );
 
 export const eventTable = (events) =>
   table(
     events,
     ["Event", (event) => event.summary, "wide"],
-    ["Where", (event) => placeLink(event)],
+    ["Where", (event) => placeLink(event), "tight"],
     ["", (event) => badge(words(event.kind), event.harmful ? "warn" : "")],
     ["Began (UTC)", (event) => moment(event.start), "tight"],
     ["Lasted", (event) => (event.end ? duration(secondsBetween(event.start, event.end)) : "ongoing"), "number"],
@@ -107,8 +117,6 @@ function evidenceCard({ evidence, correlation }) {
   );
 }
 
-const withCauseInWords = (note) => capitalised(note.replace(/^\w+(?=:)/, words));
-
 function runbookCard(runbook) {
   const step = (name, text) => [h("strong", `${name}. `), ticked(text)];
   const steps = [
@@ -125,13 +133,13 @@ function incidentFigures(incident) {
   return figures(
     {
       label: "Slowdown",
-      value: incident.cause === "hang" || incident.deaths.length ? "Stopped" : ratio(incident.slowdown),
+      value: slowdownOf(incident),
       note: linkList(incident.jobs, jobLink),
       tone: "bad",
     },
     {
       label: "Lost",
-      value: lostBy(incident),
+      value: lostBy(incident).hours,
       note:
         [
           worth(incident.lost_gpu_seconds),
@@ -156,10 +164,11 @@ function incidentFigures(incident) {
   );
 }
 
-/** `picture`, `runbook` and `extra` may be missing. */
-export function incidentView({ incident, picture, runbook, events, extra }) {
+/** `picture`, `runbook`, `alert` and `feedback` may be missing. */
+export function incidentView({ incident, picture, runbook, events, alert, feedback }) {
   const { tail = [], fabric } = picture ?? {};
-  const series = [...tail, ...incident.evidence.flatMap((evidence) => evidence.series)];
+  const tails = tail.map((one) => ({ ...one, title: "Collective tail, p99" }));
+  const series = [...tails, ...incident.evidence.flatMap((evidence) => evidence.series)];
   const drawing = fabric?.nodes.length
     ? fabricDrawing(fabric)
     : emptyState(
@@ -173,11 +182,12 @@ export function incidentView({ incident, picture, runbook, events, extra }) {
       h("p", incident.summary),
     ),
     incidentFigures(incident),
-    extra,
+    alert,
     incident.deaths.map((death) => deathCard(death, { whole: true })),
     h("div.columns.uneven", timelineCard(incident, series), evidenceCard(incident)),
     card(incident.path.length ? "From the origin to its victims" : "In the fabric", drawing),
     h("div.columns", culpritCard(incident.culprits), runbook && runbookCard(runbook)),
+    feedback,
     incident.ruled_out.length + incident.not_checked.length > 0 &&
       h(
         "div.columns",

@@ -2,21 +2,33 @@
 
 import { deathCard } from "./deaths.js";
 import { address, badge, card, figures, h, heading, listCard, table, ticked } from "./dom.js";
-import { capitalised, counted, duration, gpuHours, moment, number, words, worth } from "./format.js";
+import { capitalised, counted, duration, gpuHours, moment, number, withCauseInWords, words, worth } from "./format.js";
 import { incidentTable } from "./incident.js";
 import { deviceLink, linkList, linkTo, placeLink } from "./links.js";
 import { outcomeBadge } from "./verdict.js";
 
 const JOB_TONES = { healthy: "good", slow: "warn", hung: "bad", failed: "bad", unknown: "" };
+// A job that was slow may have recovered since.
+const JOB_WORDS = { slow: "Slowed", unknown: "Cannot tell" };
 const NETWORK_ANSWERS = { yes: "Yes", no: "No", unknown: "Cannot tell" };
 const MOST_HOSTS = 64;
 
-export const jobBadge = (state) => badge(state === "unknown" ? "Cannot tell" : words(state), JOB_TONES[state]);
+export const jobBadge = (state) => badge(JOB_WORDS[state] ?? words(state), JOB_TONES[state]);
+
+function networkFigure({ network, summary, deaths }) {
+  const isPartly = network === "yes" && summary.includes("and it was partly the network");
+  return {
+    label: "Was it the network?",
+    value: isPartly ? "Partly" : NETWORK_ANSWERS[network],
+    note: isPartly && deaths.at(-1)?.network === "no" && "it slowed the job, but did not stop it",
+    tone: isPartly ? "warn" : network === "yes" ? "bad" : "",
+  };
+}
 
 function jobFigures(job) {
   const lost = job.lost_gpu_seconds;
   return figures(
-    { label: "Was it the network?", value: NETWORK_ANSWERS[job.network], tone: job.network === "yes" ? "bad" : "" },
+    networkFigure(job),
     job.gpus
       ? { label: "Lost", value: gpuHours(lost), note: worth(lost) }
       : { label: "Lost", value: duration(lost), note: "of the whole job, whose size is unknown" },
@@ -61,16 +73,16 @@ export const jobView = (job, { note, attempts, pace }) => [
   ),
   jobFigures(job),
   pace,
-  job.incidents.length > 0 && card("Incidents", incidentTable(job.incidents)),
+  job.incidents.length > 0 && card("Incidents", incidentTable(job.incidents, job.job)),
   job.deaths.map((death) => deathCard(death)),
   card("What happened, in order", jobTimeline(job.timeline)),
   job.verdicts.length > 0 && card("Changes", jobVerdicts(job.verdicts)),
   h(
     "div.columns",
-    listCard("Ruled out", job.ruled_out.map(capitalised)),
+    listCard("Ruled out", job.ruled_out.map(withCauseInWords)),
     listCard(
       "Could not be seen",
-      job.not_seen.map((gap) => [`${capitalised(gap.message)}. `, ticked(gap.fix)]),
+      job.not_seen.map((gap) => [`${withCauseInWords(gap.message)}. `, ticked(gap.fix)]),
     ),
     listCard("Restarts", job.restarts.map(restartLine)),
     job.hosts.length > 0 && card("Hosts", h("p", linkList(job.hosts, deviceLink, MOST_HOSTS))),

@@ -3,7 +3,18 @@
 import { get, optional } from "./api.js";
 import { choices } from "./controls.js";
 import { address, badge, emptyState, h, table } from "./dom.js";
-import { MISSING, duration, gpuHours, listed, moment, secondsBetween, words, worth } from "./format.js";
+import {
+  MEASURES,
+  MISSING,
+  capitalised,
+  duration,
+  gpuHours,
+  listed,
+  moment,
+  secondsBetween,
+  words,
+  worth,
+} from "./format.js";
 import { jobBadge, jobView } from "./job.js";
 import { BY_TIME, knownCauses, listView, pageQuery } from "./lists.js";
 import { panelOf, signalCard } from "./signals.js";
@@ -48,10 +59,27 @@ export const jobList = listView({
   nothing: () => emptyState("No jobs", "Send placements such as `sacct` output, collectives or a job's log."),
 });
 
+/** A checkpoint takes far longer than a step, and would flatten its line. */
+function timingPanels(job, timings) {
+  const { steps, others } = Object.groupBy(timings?.rows ?? [], ({ series }) =>
+    series === `${job} step` ? "steps" : "others",
+  );
+  return [
+    panelOf({ rows: steps }, "Step time, median", "s", { p50_us: "step" }),
+    panelOf({ rows: others }, "Other timings, median", "s", { p50_us: "" }),
+  ];
+}
+
+const latencyPanel = ([name, answer]) =>
+  panelOf(answer, capitalised(MEASURES[name]), "s", {
+    mean_us: `${MEASURES[name]}, mean`,
+    p99_high_us: `${MEASURES[name]}, p99 at most`,
+  });
+
 function paceCard({ job, timings, collectives, latencies, gpus }) {
   const panels = [
-    panelOf(timings, "Steps and other timings, median", "s", { p50_us: "median time" }),
-    panelOf(latencies, "Time to the first token, mean", "s", { mean_us: "first token" }),
+    ...timingPanels(job.job, timings),
+    ...latencies.map(latencyPanel),
     panelOf(collectives, "Collective tail", "s", { p99_us: "collectives, p99" }),
     panelOf(gpus, "GPU activity", "share", { util: "GPU utilisation", tensor_active: "tensor cores active" }),
   ];
@@ -70,9 +98,12 @@ export const oneJob = {
   async load({ attempt }, id) {
     const job = await get(`jobs/${encodeURIComponent(id)}`, { attempt });
     const during = { job: id, from: job.start, to: job.end };
-    const [timings, collectives, latencies, gpus] = await Promise.all(
-      ["timings", "collectives", "latencies", "gpus"].map((name) => optional(get(`series/${name}`, during))),
+    const series = (name, query) => optional(get(`series/${name}`, { ...during, ...query }));
+    const [timings, collectives, served, gpus] = await Promise.all(
+      ["timings", "collectives", "latency-totals", "gpus"].map((name) => series(name)),
     );
+    const measures = Object.keys(MEASURES).filter((name) => served?.rows.some((row) => row.name === name));
+    const latencies = await Promise.all(measures.map(async (name) => [name, await series("latencies", { name })]));
     return { job, timings, collectives, latencies, gpus };
   },
   render: (data) => jobView(data.job, { attempts: attemptChoices(data.job), pace: paceCard(data) }),

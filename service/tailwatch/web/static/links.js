@@ -15,6 +15,7 @@ export const placeLink = (one, text = place(one)) =>
 export const deviceLink = (device) => placeLink({ device });
 
 export function linkList(names, link, most = 3) {
-  const links = names.slice(0, most).map((name, index) => [index > 0 && ", ", link(name)]);
-  return [links, names.length > most && ` and ${names.length - most} more`];
+  const shown = names.length > most + 1 ? most : names.length;
+  const links = names.slice(0, shown).map((name, index) => [index > 0 && ", ", link(name)]);
+  return [links, names.length > shown && ` and ${names.length - shown} more`];
 }

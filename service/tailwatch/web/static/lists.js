@@ -32,7 +32,8 @@ export function pageFrom(items, { cursor }, order) {
 }
 
 /** A filter that was left empty passes everything. Letter case does not matter. */
-export const passes = (wanted, ...names) => !wanted || names.some((name) => name?.toLowerCase() === wanted.toLowerCase());
+export const passes = (wanted, ...names) =>
+  !wanted || names.some((name) => name?.toLowerCase() === wanted.toLowerCase());
 
 function filterForm({ view, filters = ["job", "device", "cause"], states, sorts }, causes, query) {
   const named = (name) =>
@@ -47,7 +48,10 @@ function filterForm({ view, filters = ["job", "device", "cause"], states, sorts 
   ];
   const buttons = [h("button.primary", "Apply"), isFiltered(query) && h("a", { href: address(view) }, "Clear")];
   return h(
-    "div.filters",
+    "details.filters",
+    // On a phone the form would fill the screen, and push the list out of sight.
+    { open: isFiltered(query) || matchMedia("(width > 40rem)").matches },
+    h("summary", "Filter and sort"),
     form(fields, buttons, (values) => go(address(view, null, { ...values, hours: !values.from && query.hours }))),
   );
 }
@@ -80,7 +84,11 @@ export function listView(list) {
     title,
     load: (query) => orProblem(fetch({ ...query, sort: query.sort || Object.keys(sorts)[0] })),
     render: (data, query) => [
-      h("div.row.spread", heading(title, h("p.muted", about, data.period && ` ${data.period}.`)), h("div.row", rangeChoices(view, query, { usual }), action?.())),
+      h(
+        "div.row.spread",
+        heading(title, h("p.muted", about, data.period && ` ${data.period}.`)),
+        h("div.row", rangeChoices(view, query, { usual }), action?.()),
+      ),
       h("section.card", filterForm(list, data.causes, query), problemText(data.problem)),
       !data.problem && [results(data, query), beside?.(data)],
     ],

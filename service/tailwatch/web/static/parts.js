@@ -39,7 +39,8 @@ function partCard(part) {
       h("span.muted.small", `since ${moment(part.since)} UTC`, part.serial && ` · serial ${part.serial}`),
     ),
     h("p", capitalised(part.reason)),
-    incidents.length > 0 && h("p.muted", blamed, `, which lost ${cost(part.lost_gpu_seconds)}.`),
+    incidents.length > 0 &&
+      h("p.muted", blamed, `, which lost ${cost(part.lost_gpu_seconds)}, with any lost work and restarts.`),
     h(
       "p.muted",
       "Draining it touches ",

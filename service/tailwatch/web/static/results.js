@@ -111,7 +111,8 @@ export const oneIncident = {
   render: (data) =>
     incidentView({
       ...data,
-      extra: [alertStrip(data.alert, data.silences), feedbackCard(data.incident, data.feedback.items, data.causes)],
+      alert: alertStrip(data.alert, data.silences),
+      feedback: feedbackCard(data.incident, data.feedback.items, data.causes),
     }),
 };
 

@@ -4,13 +4,13 @@ import { card, emptyState, h } from "./dom.js";
 import { moment } from "./format.js";
 import { panelChart } from "./timeline.js";
 
-/** `lines` maps a column to its name in the legend. A panel on which nothing was reported is left out. */
+/** `lines` maps a column to its name in the legend, or to "" for its series' own. Empty lines are left out. */
 export function panelOf(answer, title, unit, lines) {
   const rowsOf = Map.groupBy(answer?.rows ?? [], (row) => row.series);
   const scale = unit === "s" ? 1e-6 : 1;
   const series = [...rowsOf].flatMap(([label, rows]) =>
     Object.entries(lines).map(([column, name]) => ({
-      name: rowsOf.size > 1 ? `${label}: ${name}` : name,
+      name: !name ? label : rowsOf.size > 1 ? `${label}: ${name}` : name,
       times: rows.map((row) => row.time),
       values: rows.map((row) => (row[column] == null ? null : row[column] * scale)),
     })),

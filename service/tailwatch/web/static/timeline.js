@@ -6,10 +6,9 @@ import { moment } from "./format.js";
 
 const PANEL_TITLES = { collectives: "Duration", network: "Culprit's counters", gpu: "GPU time without work" };
 const ABSENCES = { network: "No port's counters are part of the evidence.", gpu: "No GPU activity was reported." };
-const UNIT_TITLES = { s: "Collective tail" };
+const OWN_TITLES = { "collectives s": "Latency", "collectives share": "Time lost, as a share" };
 const UNIT_NOTES = {
   "1/s": "rate a second",
-  s: "p99",
   ratio: "times the baseline",
   share: "as a share",
   up: "1 is up",
@@ -18,20 +17,25 @@ const UNIT_TICKS = {
   s: { tickformat: "~s", hoverformat: ".3~s", ticksuffix: "s" },
   ratio: { ticksuffix: "×", hoverformat: ".2f" },
   share: { tickformat: ".3~%", hoverformat: ".1%" },
+  dBm: { tickformat: ".1~f", hoverformat: ".1f" },
   up: { tickvals: [0, 1] },
 };
 const [PANEL_HEIGHT, TITLE_HEIGHT, AXIS_HEIGHT] = [76, 30, 40];
 
-/** Series share a panel only where they share a unit. */
-function panelsOf(series) {
-  return Object.keys(PANEL_TITLES).flatMap((kind) => {
+const titleOf = ({ title, kind, unit }) =>
+  title ?? OWN_TITLES[`${kind} ${unit}`] ?? `${PANEL_TITLES[kind]}, ${UNIT_NOTES[unit] ?? unit}`;
+
+/** Series share a panel only where they share a title, and so a unit. */
+const panelsOf = (series) =>
+  Object.keys(PANEL_TITLES).flatMap((kind) => {
     const own = series.filter((one) => one.kind === kind);
-    return [...new Set(own.map((one) => one.unit))].map((unit) => {
-      const [title = PANEL_TITLES[kind], note = unit] = [UNIT_TITLES[unit], UNIT_NOTES[unit]];
-      return { kind, unit, title: `${title}, ${note}`, series: own.filter((one) => one.unit === unit) };
-    });
+    return [...Map.groupBy(own, titleOf)].map(([title, alike]) => ({
+      kind,
+      unit: alike[0].unit,
+      title,
+      series: alike,
+    }));
   });
-}
 
 /** A point between two gaps has no line to show it. */
 const hasLonePoint = (values) =>

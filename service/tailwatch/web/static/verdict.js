@@ -3,6 +3,7 @@
 import { axis, chart, choiceCard, colour, literal, seriesColour } from "./charts.js";
 import { address, badge, card, emptyState, figures, h, heading, legend, listCard, table } from "./dom.js";
 import {
+  MEASURES,
   MISSING,
   capitalised,
   counted,
@@ -44,7 +45,7 @@ export const verdictTable = (verdicts) =>
 function groupName(group) {
   const parts = [
     group.job,
-    group.op,
+    (group.histogram && MEASURES[group.op]) || group.op,
     group.bytes != null && size(group.bytes),
     group.nranks && `${group.nranks} ranks`,
   ];
@@ -53,7 +54,10 @@ function groupName(group) {
 
 const familyName = (group) => groupName({ ...group, bytes: null });
 
-const shift = (group) => Math.max(...PERCENTILES.map((name) => Math.abs(Math.log(group[`${name}_ratio`] || 1))));
+const shift = (group) => {
+  const ratios = [group.histogram?.mean_ratio, ...PERCENTILES.map((name) => group[`${name}_ratio`])];
+  return Math.max(...ratios.map((value) => Math.abs(Math.log(value || 1))));
+};
 
 /** The median, and those of the tail that some group has. */
 const measuredIn = (groups) =>
@@ -87,7 +91,10 @@ function mediansFigure(groups) {
   });
   return {
     traces: [side("Before", "before_us", colour("series-7")), side("After", "after_us", colour("series-3"))],
-    layout: { xaxis: sizeAxis(sizes), yaxis: axis({ type: "log", tickformat: "~s", ticksuffix: "s", nticks: 5 }) },
+    layout: {
+      xaxis: sizeAxis(sizes),
+      yaxis: axis({ type: "log", tickformat: "~s", ticksuffix: "s", nticks: 5, minorloglabels: "complete" }),
+    },
   };
 }
 
@@ -148,7 +155,7 @@ function distributionFigure(group) {
       x: points.map((point) => point[1]),
       y: points.map((point) => point[0]),
       mode: "lines+markers",
-      line: { color, width: 2 },
+      line: { color, width: 2, shape: group.histogram ? "hv" : "linear" },
       hovertemplate,
     };
   };
@@ -162,12 +169,10 @@ function distributionFigure(group) {
 }
 
 function verdictCharts(ranked) {
-  const families = [...new Set(ranked.map(familyName))].map((name) => [
-    name,
-    ranked.filter((group) => familyName(group) === name),
-  ]);
+  const timed = ranked.filter((group) => !group.histogram);
+  const families = [...Map.groupBy(timed, familyName)];
   const drawable = ranked.filter(
-    (group) => !group.histogram && Object.keys(group.before_us).length > 1 && Object.keys(group.after_us).length > 1,
+    (group) => Object.keys(group.before_us).length > 1 && Object.keys(group.after_us).length > 1,
   );
   const medians = (groups) => [
     chart("Median durations by message size, before and after.", 280, () => mediansFigure(groups)),
@@ -189,12 +194,14 @@ function verdictCharts(ranked) {
       [`Before (${counted(group.n_before, "sample")})`, "var(--series-7)"],
       [`After (${number(group.n_after)})`, "var(--series-3)"],
     ]),
+    group.histogram &&
+      h("p.muted.small", "Each point is a bucket's bound. A move within a bucket shows only in the mean."),
   ];
   return h(
     "div.columns",
-    choiceCard("Ratio by size", "Job and operation", families, ratios),
+    timed.length > 0 && choiceCard("Ratio by size", "Job and operation", families, ratios),
     !drawable.length &&
-      ranked.some((group) => group.before_us.p50) &&
+      timed.some((group) => group.before_us.p50) &&
       choiceCard("Duration by size", "Operation", families, medians),
     drawable.length > 0 &&
       choiceCard(
@@ -206,35 +213,79 @@ function verdictCharts(ranked) {
   );
 }
 
+export const ratioWithin = (value, interval) => [
+  ratio(value),
+  interval && h("span.muted.small", ` ${interval.map((end) => end.toFixed(2)).join("–")}`),
+];
+
+const samples = (group) => `${number(group.n_before)} / ${number(group.n_after)}`;
+
+const provedTail = ({ proved }) => (proved.p99 ? `≥ ${ratio(proved.p99)}` : "Not proved");
+
+const latencyTable = (groups) =>
+  table(
+    groups,
+    ["Model and measure", (group) => [groupName(group), h("div.muted.small", group.histogram.summary)], "wide"],
+    ["", (group) => outcomeBadge(group.verdict)],
+    ["Mean", ({ histogram }) => ratioWithin(histogram.mean_ratio, histogram.mean_interval), "number"],
+    ["Slower tail", ({ histogram }) => provedTail(histogram), "number"],
+    ["Load", ({ histogram }) => ratio(histogram.load_ratio), "number"],
+    ["Samples", samples, "number"],
+  );
+
 function groupTable(groups) {
-  const estimate = (percentile) => (group) => {
-    const interval = group[`${percentile}_interval`];
-    return [
-      ratio(group[`${percentile}_ratio`]),
-      interval && h("span.muted.small", ` ${interval.map((end) => end.toFixed(2)).join("–")}`),
-    ];
-  };
+  const estimate = (percentile) => (group) =>
+    ratioWithin(group[`${percentile}_ratio`], group[`${percentile}_interval`]);
   const againstControl = ({ control }) =>
     control
       ? Object.entries(control.adjusted_ratios).map(([name, value]) => h("div", `${name} ${ratio(value)}`))
       : MISSING;
   return table(
     groups,
-    ["Group", (group) => [groupName(group), h("div.muted.small", group.histogram?.summary)], "wide"],
+    ["Group", groupName, "wide"],
     ["", (group) => outcomeBadge(group.verdict)],
     ["p50 before", (group) => microseconds(group.before_us.p50), "number"],
-    groups.some((group) => group.histogram) && ["Mean", (group) => ratio(group.histogram?.mean_ratio), "number"],
     ...measuredIn(groups).map((name) => [name, estimate(name), "number"]),
     groups.some((group) => group.control) && ["Against untouched", againstControl, "number"],
     ["Detectable", (group) => ratio(group.detectable?.p50), "number"],
-    ["Samples", (group) => `${number(group.n_before)} / ${number(group.n_after)}`, "number"],
+    ["Samples", samples, "number"],
   );
+}
+
+/** Buckets are too coarse for a percentile's ratio, so a verdict on them rests on these. */
+function latencyFigures(groups) {
+  const highest = (of) =>
+    groups.filter((one) => of(one.histogram)).sort((a, b) => of(b.histogram) - of(a.histogram))[0];
+  const [mean, tail, load] = [(one) => one.mean_ratio, (one) => one.proved.p99, (one) => one.load_ratio].map(highest);
+  return [
+    {
+      label: "Highest ratio of means",
+      value: ratio(mean?.histogram.mean_ratio),
+      note: mean ? groupName(mean) : "not measured",
+      tone: mean?.verdict === "regression" && mean.histogram.proved.p50 ? "bad" : "",
+    },
+    {
+      label: "Slower tail",
+      value: provedTail((tail ?? groups[0]).histogram),
+      note: tail ? groupName(tail) : "by the histograms' buckets",
+      tone: tail?.verdict === "regression" ? "bad" : "",
+    },
+    { label: "Load", value: ratio(load?.histogram.load_ratio), note: "after over before" },
+  ];
+}
+
+const byKind = (groups) => Object.groupBy(groups, (group) => (group.histogram ? "served" : "timed"));
+
+function groupCards(ranked) {
+  const { timed, served } = byKind(ranked);
+  return [timed && card("Groups", groupTable(timed)), served && card("Latencies", latencyTable(served))];
 }
 
 function verdictFigures(verdict) {
   const changed = verdict.groups.filter((group) => group.role !== "control");
+  const { timed, served } = byKind(changed);
   const worst = (percentile) => {
-    const [group] = changed
+    const [group] = timed
       .filter((one) => one[`${percentile}_ratio`] != null)
       .sort((a, b) => b[`${percentile}_ratio`] - a[`${percentile}_ratio`]);
     const tone = group?.verdict === "regression" && group.moved.includes(percentile) ? "bad" : "";
@@ -246,7 +297,7 @@ function verdictFigures(verdict) {
     };
   };
   const slower = changed.filter((group) => group.verdict === "regression").length;
-  return figures(PERCENTILES.map(worst), {
+  return figures(timed && PERCENTILES.map(worst), served && latencyFigures(served), {
     label: "Groups slower",
     value: `${slower} of ${changed.length}`,
     note: verdict.replicated ? "like compared with like" : "a side is a single run",
@@ -264,7 +315,7 @@ export function verdictView(verdict, extra) {
   ];
   const notes = [
     verdict.rollback?.summary,
-    ...verdict.notes,
+    ...verdict.notes.filter((note) => !verdict.summary.includes(note)),
     ...(verdict.confounders ?? []).map((confounder) => confounder.summary),
     ...(verdict.nearby_changes ?? []).map(
       (near) => `Recorded nearby: ${verdictTitle({ change: near })} at ${moment(near.time)} UTC`,
@@ -287,7 +338,7 @@ export function verdictView(verdict, extra) {
       verdict.jobs?.length > 0 && h("p.muted.small", "Jobs: ", linkList(verdict.jobs, jobLink, 8)),
     ),
     groups.length
-      ? [verdictFigures(verdict), extra, verdictCharts(ranked), card("Groups", groupTable(ranked))]
+      ? [verdictFigures(verdict), extra, verdictCharts(ranked), groupCards(ranked)]
       : h(
           "section.card",
           emptyState(
