@@ -166,7 +166,7 @@ def test_fabric_figures_count_a_port_and_its_queues_once(series, source, detail)
             "s1", "p1", gauges={"speed_gbps": 100.0}, tx_bytes=80 * GBPS, ecn_marked=30, crc_errors=2, rx_errors=3
         )
         + port("s1", "p1", queue="3", ecn_marked=30, pause_rx_us=250_000)
-        + port("s1", "p1", queue="4", ecn_marked=0, pause_rx_us=100_000)
+        + port("s1", "p1", queue="4", ecn_marked=0, pause_rx_us=100_000, pause_tx_us=300_000)
         + port("s2", "p1", tx_bytes=80 * GBPS)
         + port("s2", "p1", queue="3", ecn_marked=5, gauges={"queue_bytes": 900})
         + port("s2", "p1", queue="4", ecn_marked=7),
@@ -179,7 +179,7 @@ def test_fabric_figures_count_a_port_and_its_queues_once(series, source, detail)
         assert row == pytest.approx(
             dict.fromkeys(("drops_per_second", "pause_frames_per_second", "xmit_wait_per_second"))
             | {"utilisation": 0.8, "mean_utilisation": 0.5, "paused_share": 0.25, "queue_peak_bytes": 900}
-            | {"ecn_per_second": 42, "errors_per_second": 3}
+            | {"ecn_per_second": 42, "errors_per_second": 3, "pausing_share": 0.3}
         )
     worst = series.rows("worst-ports", 0, 479 if source == "raw" else 3_600, worst_by="ecn")
     assert [(row["device"], row["peer"]) for row in worst] == [("s1", "s2 p1"), ("s2", "s1 p1")]
