@@ -88,11 +88,10 @@ def money(amount: float | None, currency: str) -> str:
     return "-" if amount is None else f"{_rounded(amount, 2):,.2f} {currency}"
 
 
-def cost_text(gpu_seconds: float, price: float | None = None, currency: str = CURRENCY, note: str = "") -> str:
-    """Such as "1.5 GPU-hours (3.75 USD)". `price` is that of a GPU-hour, and `note` goes into the brackets too."""
-    worth = "" if price is None else money(gpu_seconds / 3600 * price, currency)
-    aside = "; ".join(filter(None, [worth, note]))
-    return f"{gpu_hours(gpu_seconds)} GPU-hours" + f" ({aside})" * bool(aside)
+def cost_text(gpu_seconds: float, price: float | None = None, currency: str = CURRENCY) -> str:
+    """Such as "1.5 GPU-hours (3.75 USD)". `price` is that of a GPU-hour."""
+    worth = "" if price is None else f" ({money(gpu_seconds / 3600 * price, currency)})"
+    return f"{gpu_hours(gpu_seconds)} GPU-hours{worth}"
 
 
 def moment(time: datetime) -> str:

@@ -53,6 +53,9 @@ def test_an_incident_has_its_signals_on_one_time_axis_and_its_path_in_the_fabric
     titles = page.locator(".chart .annotation-text").all_text_contents()
     assert {"Collective tail", "Culprit's counters", "GPU time without work"} <= {t.split(",")[0] for t in titles}
     assert page.evaluate("[...new Set(document.querySelector('.chart')._fullData.map(t => t.xaxis))]") == ["x"]
+    chart = "document.querySelector('.chart')"
+    evidence_ends = page.evaluate(f"{chart}.data.slice(1).map(t => t.x.at(-1))")
+    assert page.evaluate(f"{chart}.layout.xaxis.range[1]") in evidence_ends
     page.locator(".chart .nsewdrag").first.hover(force=True)
     expect(page.locator(".hoverlayer")).to_contain_text(f"n{MARKUP} mlx5_0"[:20])
     settled(page)

@@ -11,6 +11,7 @@ from tailwatch.alerts.ledger import Ledger
 from tailwatch.alerts.model import Silence
 from tailwatch_pipelines.regressions.results import Group, Regression
 from tailwatch_pipelines.wording import cost_text
+from tests.incidents import dead_jobs as dead
 from tests.support.commands import tailwatch
 from tests.support.service import client_of, store_records
 from tests.web.browsing import MARKUP, address, column, follow, settled, visit
@@ -276,8 +277,11 @@ def test_commands_give_the_cost_that_the_page_does(page, fleet_site, tmp_path):
     visit(page, (tmp_path / "job.html").as_uri())
     _, hours, money = page.locator(".figure", has_text="Lost").first.inner_text().splitlines()
     assert hours == "1.37 GPU-hours" and money.endswith(" EUR")
-    assert hours in said
+    assert f"{hours} ({money})" in said
     assert f"{hours} ({money})" in tailwatch("parts", "--url", fleet_site).stdout
+    (tmp_path / "slurm-41.out").write_text(dead.INITS + dead.steps() + dead.timeouts([0, 1, 2, 3, 4, 6, 7]))
+    said = tailwatch("analyze", tmp_path / "slurm-41.out", env={"TAILWATCH_INCIDENTS__GPU_HOUR_PRICE": "40"}).stdout
+    assert re.search(r"cost +1\.3\d GPU-hours \(5\d\.\d\d USD\)\n", said)
 
 
 def test_a_shared_acceptance_link_keeps_its_period(page, fleet, fleet_site):

@@ -22,11 +22,11 @@ def apply(page, **fields):
 def test_an_alert_leads_to_its_job_then_its_culprit_port_and_that_ports_peer(page, site):
     visit(page, f"{site}#/alerts")
     text = follow(page, link(page, f"llm{MARKUP}"))
-    assert all(said in text for said in (f"Job llm{MARKUP}", "partly the network", "its first progress is seen"))
+    assert all(said in text for said in (f"Job llm{MARKUP}", "a pause storm from", "its first progress is seen"))
     tail = list(filter(None, drawn(page)["collectives, p99"]))
     assert max(tail) > 1.5 * min(tail)
 
-    assert page.locator(".figure", has_text="the network?").locator(".value").inner_text() == "Partly"
+    assert page.locator(".figure", has_text="network cost it time?").locator(".value").inner_text() == "Yes"
     assert "Link errors: " in text and "Link_errors" not in text and max(filter(None, drawn(page)["step"])) < 3
 
     text = follow(page, link(page, f"n{MARKUP}"))

@@ -30,8 +30,8 @@ class Price(BaseModel):
     def of(cls, settings: IncidentThresholds) -> "Price":
         return cls(gpu_hour_price=settings.gpu_hour_price, currency=settings.currency)
 
-    def text(self, gpu_seconds: float, note: str = "") -> str:
-        return cost_text(gpu_seconds, self.gpu_hour_price, self.currency, note)
+    def text(self, gpu_seconds: float) -> str:
+        return cost_text(gpu_seconds, self.gpu_hour_price, self.currency)
 
 
 def losses(incidents: Iterable[Incident], span: Span, gpu_hour_price: float | None) -> list[Loss]:

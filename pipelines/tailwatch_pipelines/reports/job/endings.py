@@ -5,10 +5,11 @@ from datetime import timedelta
 from itertools import pairwise
 from typing import NamedTuple
 
+from tailwatch_pipelines.incidents.losses import Price
 from tailwatch_pipelines.incidents.results import Death
 from tailwatch_pipelines.reports.job.results import Answer, Attempt, Restart
 from tailwatch_pipelines.reports.results import Gap
-from tailwatch_pipelines.wording import duration_text, figure
+from tailwatch_pipelines.wording import duration_text
 
 
 class Ending(NamedTuple):
@@ -47,12 +48,10 @@ def restarts(attempts: Sequence[Attempt], deaths: Sequence[Death]) -> list[Resta
     return sorted(found, key=lambda one: one.stopped)
 
 
-def further_costs(death: Death) -> Iterator[str]:
+def further_costs(death: Death, price: Price) -> Iterator[str]:
     for what, seconds, gpu_seconds in (
         ("the work since its last checkpoint", death.lost_work_seconds, death.lost_work_gpu_seconds),
         ("its restart", death.restart_seconds, death.restart_gpu_seconds),
     ):
         if seconds is not None:
-            yield f"{what}, {duration_text(seconds)}" + (
-                f" ({figure(gpu_seconds / 3600)} GPU-hours)" if gpu_seconds else ""
-            )
+            yield f"{what}, {duration_text(seconds)}" + (f" or {price.text(gpu_seconds)}" if gpu_seconds else "")

@@ -11,7 +11,7 @@ from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, span_of
 from tailwatch_pipelines.history import MINUTE, Span, hull
 from tailwatch_pipelines.incidents.checks import CHECKS, NO_GPU_COUNT
 from tailwatch_pipelines.incidents.evidence import meets
-from tailwatch_pipelines.incidents.losses import losses
+from tailwatch_pipelines.incidents.losses import Price, losses
 from tailwatch_pipelines.incidents.results import Culprit, Death, Diagnosis, Event, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 from tailwatch_pipelines.incidents.slowdowns import Slowdown
@@ -21,7 +21,7 @@ from tailwatch_pipelines.reports.job.endings import ENDINGS, NO_REMAINS, Ending
 from tailwatch_pipelines.reports.job.results import Answer, Attempt, JobVerdict, State
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.signals.pace import Activity
-from tailwatch_pipelines.wording import counted, duration_text, figure
+from tailwatch_pipelines.wording import counted, duration_text
 
 NETWORK_CAUSES = frozenset(check.cause for check in CHECKS)
 # Slower steps that no incident accounts for leave the answer open once they cost this share of the job's time.
@@ -211,7 +211,7 @@ class Judge:
         return incident.cause in ("straggler", "hang") and origin(incident) is not None and not self.network_gaps
 
     def cost_text(self, gpu_seconds: float) -> str:
-        return f"{figure(gpu_seconds / 3600)} GPU-hours" if self.job.gpu_count else duration_text(gpu_seconds)
+        return Price.of(self.limits).text(gpu_seconds) if self.job.gpu_count else duration_text(gpu_seconds)
 
     def ruled_out(self) -> list[str]:
         """A cause is ruled out only if it is for every incident."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from tailwatch_pipelines.incidents.losses import Price
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.job_states import FAILURES, STOPPED
 from tailwatch_pipelines.reports.job.endings import further_costs
@@ -62,7 +63,7 @@ def _costs(judge: Judge, incidents: Sequence[Incident]) -> str:
 
 
 def _remarks(judge: Judge, attempts: Sequence[Attempt]) -> Iterator[str]:
-    if further := [cost for death in judge.deaths[-1:] for cost in further_costs(death)]:
+    if further := [cost for death in judge.deaths[-1:] for cost in further_costs(death, Price.of(judge.limits))]:
         yield f"Beside that it lost {', and '.join(further)}."
     if earlier := judge.incidents[len(judge.foremost) :]:
         yield f"Before that, {_costs(judge, earlier)}."

@@ -15,20 +15,14 @@ const MOST_HOSTS = 64;
 
 export const jobBadge = (state) => badge(JOB_WORDS[state] ?? words(state), JOB_TONES[state]);
 
-function networkFigure({ network, summary, deaths }) {
-  const isPartly = network === "yes" && summary.includes("and it was partly the network");
-  return {
-    label: "Was it the network?",
-    value: isPartly ? "Partly" : NETWORK_ANSWERS[network],
-    note: isPartly && deaths.at(-1)?.network === "no" && "it slowed the job, but did not stop it",
-    tone: isPartly ? "warn" : network === "yes" ? "bad" : "",
-  };
-}
-
 function jobFigures(job) {
   const lost = job.lost_gpu_seconds;
   return figures(
-    networkFigure(job),
+    {
+      label: "Did the network cost it time?",
+      value: NETWORK_ANSWERS[job.network],
+      tone: job.network === "yes" ? "bad" : "",
+    },
     job.gpus
       ? { label: "Lost", value: gpuHours(lost), note: worth(lost) }
       : { label: "Lost", value: duration(lost), note: "of the whole job, whose size is unknown" },

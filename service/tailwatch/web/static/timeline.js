@@ -144,9 +144,16 @@ function drawnTimeline(incident, series) {
     .filter((time) => time < moment(incident.start))
     .sort()
     .at(-1);
+  // The tail may be read far beyond this job's evidence, which would then fill a part of its panels.
+  const to = series
+    .filter((one) => !one.title)
+    .map((one) => moment(one.times.at(-1)))
+    .filter((time) => incident.end && time > moment(incident.end))
+    .sort()
+    .at(-1);
   const missing = Object.keys(ABSENCES).filter((kind) => !panels.some((panel) => panel.kind === kind));
   return [
-    panelChart(panels, [incident], { from }),
+    panelChart(panels, [incident], { from, to }),
     h("p.muted.small", ["The incident is shaded. Times are UTC.", ...missing.map((kind) => ABSENCES[kind])].join(" ")),
   ];
 }
