@@ -1,5 +1,7 @@
 """Mistakes that people have made in attributing slowdowns and idle time."""
 
+import json
+
 import numpy as np
 import polars as pl
 import pytest
@@ -188,3 +190,18 @@ def test_an_incident_counts_who_sent_data_while_it_lasted_and_silent_links_clear
         "it saw only 3 of 4 ranks of train; 3 of 4 GPUs of train (not: c GPU 0); 3 of 4 links of train (not: d mlx5_0)"
     )
     assert (part.cause, part.ruled_out) == (whole.cause, [])
+
+
+def test_no_incident_is_said_only_of_the_jobs_that_were_seen(tmp_path):
+    def analyzed(*flags):
+        return CliRunner().invoke(app, ["analyze", str(tmp_path), *flags]).stdout
+
+    ring(HOSTS, 300).write_parquet(tmp_path / "collectives.parquet")
+    assert "No incident was found.\n" in analyzed()
+    held = {"job": ["train", "mute"], "host": ["a", "e"], "start": at(0), "end": [at(900), at(300)]}
+    pl.DataFrame(held).write_csv(tmp_path / "placements.csv")
+    STAR.write_csv(tmp_path / "links.csv")
+    seen = {one["what"]: one for one in json.loads(analyzed("--json"))["seen"]}
+    assert seen["jobs"]["missing"] == ["mute has no step times", "train lacks 10 min of steps"]
+    assert (seen["cabled ports"]["seen"], seen["cabled ports"]["expected"]) == (0, 8)
+    assert "No incident was found. But it saw only 0 of 2 jobs (not: mute has" in analyzed()

@@ -74,7 +74,7 @@ def test_a_worker_is_killed_mid_stream_and_the_results_are_one_process_s(tmp_pat
         # The producer also sends some again, to other partitions.
         cluster.send(messages[2 * third :] + messages[1:6])
         with loaded(files, Settings()) as single:
-            expected = analysis_of(single).model_dump(mode="json")
+            expected = analysis_of(single).model_dump(mode="json", exclude={"seen"})
             cluster.wait_until_served()
             for record in RECORDS:
                 assert_frame_equal(ordered(cluster.rows(record)), ordered(single.store.read(record)), check_exact=True)
