@@ -41,7 +41,7 @@ def analysis_of(service: Service) -> Analysis:
 
 def _jobs_seen(service: Service, incidents: list[Incident]) -> Seen:
     runs = attempts(service)
-    missing = {one.job: why for one in runs if (why := unseen_steps(service, one, incidents))}
+    missing = {one.job: why for one in runs if (why := unseen_steps(service, one))}
     missing |= {job: f"falls silent at {last:%H:%M} UTC" for job, last in unaccounted_stops(service, incidents)}
     return Seen.among("jobs", {one.job for one in runs} | missing.keys(), missing)
 

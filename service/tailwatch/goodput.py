@@ -10,10 +10,11 @@ from tailwatch.monitor.rollups import GPU_STATES
 from tailwatch.service import Service
 from tailwatch.store.store import Store
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.history import ALWAYS, EARLIEST, INSTANT, LATEST, Span
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, INSTANT, LATEST, MINUTE, Span
 from tailwatch_pipelines.records import INTEGER, TEXT
 from tailwatch_pipelines.reports.goodput.report import Usage, goodput_report, period_before
 from tailwatch_pipelines.reports.goodput.results import Goodput
+from tailwatch_pipelines.seen import Seen
 from tailwatch_pipelines.signals.progress import SILENCE
 from tailwatch_pipelines.wording import moment
 
@@ -38,6 +39,8 @@ def goodput_of(service: Service, asked: Span = ALWAYS, most_jobs: int = MOST_JOB
     report = goodput_report(usage, span, service.settings.incidents.gpu_hour_price, most_jobs)
     report.currency = service.settings.incidents.currency
     if report.jobs and span.start < latest < span.end - SILENCE:
+        seen, expected = (round((until - span.start) / MINUTE) for until in (latest, span.end))
+        report.seen.append(Seen(what="minutes of the period", seen=seen, expected=expected))
         report.notes.append(f"The data ends at {moment(latest)}. The rest of the period is not counted.")
     return report
 

@@ -24,11 +24,11 @@ from tailwatch_pipelines.reports.job.attempts import PROGRESS_SCHEMA, attempts_o
 from tailwatch_pipelines.reports.job.judgement import GLIMPSE, Findings
 from tailwatch_pipelines.reports.job.report import job_report
 from tailwatch_pipelines.reports.job.results import Attempt, JobReport, JobVerdict
-from tailwatch_pipelines.reports.job.visibility import LINK_SIGNALS
+from tailwatch_pipelines.reports.job.visibility import LINK_SIGNALS, steps_seen
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.signals.jobs import ACTIVITY_SCHEMA
-from tailwatch_pipelines.signals.pace import RESTART_SECONDS, by_job
-from tailwatch_pipelines.wording import closest, listed
+from tailwatch_pipelines.signals.pace import RESTART_SECONDS, Activity, by_job
+from tailwatch_pipelines.wording import closest, duration_text, listed
 
 MOST_NAMED = 8
 _STALLS = Digests(DIAGNOSES, Diagnosis, lambda one: one.death and (one.job, one.start, one.last_seen + INSTANT))
@@ -85,7 +85,39 @@ def report_of(
         raise NoSuchJobError(_not_found(service, name, source))
     attempt, store, limits = chosen(own, number), service.store, service.settings.incidents
     telemetry = _telemetry(service, attempt)
-    span = Span(attempt.start, max(attempt.end or telemetry.watermark, attempt.start + INSTANT))
+    span, incidents, activity = _judged(service, attempt)
+    found = Findings(
+        incidents=incidents,
+        diagnoses=store.results.overlapping(DIAGNOSES, Diagnosis, span),
+        events=store.results.overlapping(EVENTS, Event, span),
+        activity=activity,
+        observed=_observed(service, span),
+        unread=unread,
+        now=service.clock(),
+        verdicts=[*_verdicts_on(name, store.results.overlapping(REGRESSIONS, Regression, span.widened(HOUR)))],
+    )
+    return job_report(attempt, own, span, found, telemetry, limits)
+
+
+def unseen_steps(service: Service, attempt: Attempt) -> str | None:
+    """Why a slowdown of this attempt might not have shown, as its report judges that."""
+    if not attempt.timed:
+        return "has no step times"
+    span, incidents, activity = _judged(service, attempt)
+    # A model that is served has latencies instead, and a death may have left nothing else.
+    if activity is None:
+        return None
+    diagnosed = [Span(one.start, one.end or span.end) for one in incidents if attempt.job in one.jobs]
+    steps = steps_seen(attempt.job, span, activity, diagnosed, service.settings.incidents)
+    if not steps.gaps:
+        return None
+    return f"lacks {duration_text(steps.unseen_seconds)} of steps" if steps.unseen_seconds else "has too few steps"
+
+
+def _judged(service: Service, attempt: Attempt) -> tuple[Span, list[Incident], Activity | None]:
+    """The part of an attempt that the data can speak for, any job's incidents meanwhile, and its progress."""
+    store, name, pauses = service.store, attempt.job, service.settings.incidents.pause_names
+    span = Span(attempt.start, max(attempt.end or store.watermark() or attempt.start, attempt.start + INSTANT))
     # A job may be older than the telemetry. A log alone that begins late may merely be cut short.
     collected = hull(map(store.extent, SAMPLE_RECORDS)) if store.extent("ports") or store.extent("gpus") else None
     incidents = store.results.overlapping(INCIDENTS, Incident, span)
@@ -97,17 +129,7 @@ def report_of(
     # A step that began before its allocation, by the log's clock, still belongs to it.
     rows = [store.summaries.read(one.name, ACTIVITY_SCHEMA, span.widened(MINUTE), {"job": [name]}) for one in SUMMARIES]
     activity = pl.concat(rows).filter(pl.col("last_finished") > span.start)
-    found = Findings(
-        incidents=incidents,
-        diagnoses=store.results.overlapping(DIAGNOSES, Diagnosis, span),
-        events=store.results.overlapping(EVENTS, Event, span),
-        activity=by_job(activity, limits.pause_names)[name] if activity.height else None,
-        observed=_observed(service, span),
-        unread=unread,
-        now=service.clock(),
-        verdicts=[*_verdicts_on(name, store.results.overlapping(REGRESSIONS, Regression, span.widened(HOUR)))],
-    )
-    return job_report(attempt, own, span, found, telemetry, limits)
+    return span, incidents, by_job(activity, pauses)[name] if activity.height else None
 
 
 def _verdicts_on(name: str, verdicts: Sequence[Regression]) -> Iterator[JobVerdict]:

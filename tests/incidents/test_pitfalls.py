@@ -202,6 +202,6 @@ def test_no_incident_is_said_only_of_the_jobs_that_were_seen(tmp_path):
     pl.DataFrame(held).write_csv(tmp_path / "placements.csv")
     STAR.write_csv(tmp_path / "links.csv")
     seen = {one["what"]: one for one in json.loads(analyzed("--json"))["seen"]}
-    assert seen["jobs"]["missing"] == ["mute has no step times", "train lacks 10 min of steps"]
+    assert seen["jobs"]["missing"] == ["mute has no step times", "train lacks 9.98 min of steps"]
     assert (seen["cabled ports"]["seen"], seen["cabled ports"]["expected"]) == (0, 8)
     assert "No incident was found. But it saw only 0 of 2 jobs (not: mute has" in analyzed()

@@ -18,7 +18,7 @@ from tailwatch_pipelines.reports.goodput.document import as_html, as_markdown
 from tailwatch_pipelines.reports.goodput.report import Usage, goodput_report, period_before
 from tailwatch_pipelines.signals.progress import MINUTES_SCHEMA
 from tests.incidents.clusters import at, feed, simulate
-from tests.support.service import SetClock, client_of, open_service
+from tests.support.service import SetClock, client_of, open_service, store_records
 from tests.support.serving import replica
 
 KINDS = ("allocated", "productive", "lost", "unobserved")
@@ -285,3 +285,14 @@ def test_the_command_on_files(tmp_path):
     assert "16 GPU-hours were allocated to 1 job, of which 50.0% productive, 0.0% lost, 50.0% unobserved" in done.stdout
     assert "50.0% unobserved" in (tmp_path / "page.html").read_text()
     assert json.loads(tailwatch("goodput", *tmp_path.glob("*.csv"), "--json").stdout)["goodput"] == 0.5
+
+
+def test_full_goodput_says_what_it_does_not_rest_on(service):
+    stays, worked = [stay("a", "h", 0, 1000, gpus=8)], [work("a", 0, 1000)]
+    assert "But" not in as_markdown(report(stays, worked))
+    found = report(stays, [*worked, work("loose", 0, 1000, gpus=4)])
+    assert (found.goodput, [(one.seen, one.expected) for one in found.seen]) == (1, [(12_000, 12_000), (1, 2), (2, 2)])
+    assert "0.0% unobserved. But it saw only 1 of 2 jobs' placements (not: loose)." in as_markdown(found)
+    store_records(service, {"placements": placed([stay("a", "h", 0, 600, gpus=8)])})
+    lacking = [str(one) for one in goodput_of(service, Span(at(0), at(3600))).seen if not one.whole]
+    assert lacking == ["0 of 4,800 GPU-seconds", "10 of 60 minutes of the period"]

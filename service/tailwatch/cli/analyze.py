@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from tailwatch_pipelines.records import RecordName
 
 MOST_STOPS = 10
-NO_INCIDENT = "No incident was found. `tailwatch job ID` says whether a job's data could have shown one.\n"
 EVENTS_SHOWN = 10
 
 
@@ -85,13 +84,18 @@ def analyze(
 
 
 def _print_analysis(analysis: "Analysis", rows: "dict[RecordName, int]", price: "Price", complete: bool) -> None:
+    from tailwatch_pipelines.seen import qualified, unseen
+
     say(f"Rows read: {', '.join(f'{count:,} {record}' for record, count in rows.items() if count) or 'none'}\n")
     for incident in analysis.incidents:
         _print_incident(incident, price)
     if not analysis.incidents:
         has_jobs = rows["collectives"] or rows["timings"] or rows["latencies"]
-        none = NO_INCIDENT if complete else "No slowdown shows in what was read, but some is missing.\n"
-        say(none if has_jobs else "Without collectives or step times, no slowdown can be seen.\n")
+        none = "No incident was found." if complete else "No slowdown shows in what was read, but some is missing."
+        blind = "Without collectives or step times, no slowdown can be seen."
+        say(f"{qualified(none, analysis.seen) if has_jobs else blind}\n")
+    elif lack := unseen(analysis.seen):
+        say(f"There may be more: {lack}.\n")
     for regression in analysis.regressions:
         print_verdict(regression)
         say()

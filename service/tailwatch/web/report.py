@@ -22,6 +22,7 @@ from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS, Runbook
 from tailwatch_pipelines.regressions.results import Verdict
 from tailwatch_pipelines.reports.job.results import JobReport
+from tailwatch_pipelines.seen import Seen, unseen
 from tailwatch_pipelines.wording import CURRENCY
 
 VERSION_KEYS = "firmware|driver|nccl|cuda|image|version|kernel"
@@ -64,6 +65,8 @@ class _Report(BaseModel):
     versions: list[_Version]
     job: JobReport | None
     price: Price
+    # What keeps an empty report from being good news, in a sentence. Empty where all was seen.
+    unseen: str
 
 
 def write_report(
@@ -75,6 +78,7 @@ def write_report(
     job: JobReport | None = None,
     gpu_hour_price: float | None = None,
     currency: str = CURRENCY,
+    seen: Sequence[Seen] = (),
 ) -> None:
     """`history` adds the fabric, each incident's tail and slowed hosts, and the versions that the devices reported."""
     history = history or JoinedHistory(FrameHistory({}), IdentityOptions())
@@ -89,6 +93,7 @@ def write_report(
         versions=_versions(history.read("settings")),
         job=job and job.model_copy(update={"incidents": []}),
         price=Price(gpu_hour_price=gpu_hour_price, currency=currency),
+        unseen=unseen(seen),
     )
     try:
         Path(path).write_text(_page(report), encoding="utf-8", newline="\n")

@@ -6,6 +6,7 @@ from html import escape
 from typing import NamedTuple
 
 from tailwatch_pipelines.reports.goodput.results import Goodput, GoodputPeriod, Lost, Totals
+from tailwatch_pipelines.seen import qualified
 from tailwatch_pipelines.wording import counted, gpu_hours, markdown_table, markdown_text, money, period_text
 
 MOST_ROWS = 20
@@ -47,11 +48,12 @@ class Table(NamedTuple):
 
 
 def headline(report: Goodput) -> str:
-    return (
+    figures = (
         f"{period_text(report.start, report.end)}: {gpu_hours(report.allocated_gpu_seconds)} GPU-hours were "
-        f"allocated to {counted(report.jobs, 'job')}{(report.jobs and f', of which {_shares(report)}') or ''}. "
-        f"The period before is {period_text(report.previous.start, report.previous.end)}."
+        f"allocated to {counted(report.jobs, 'job')}{(report.jobs and f', of which {_shares(report)}') or ''}."
     )
+    before = period_text(report.previous.start, report.previous.end)
+    return f"{qualified(figures, report.seen)} The period before is {before}."
 
 
 def tables(report: Goodput) -> list[Table]:

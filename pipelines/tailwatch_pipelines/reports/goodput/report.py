@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from math import ceil
 from typing import Any
 
 import polars as pl
@@ -14,9 +15,11 @@ from tailwatch_pipelines.incidents.results import Culprit, Incident
 from tailwatch_pipelines.records import INTEGER, REAL, TEXT, TIME
 from tailwatch_pipelines.reports.goodput.allocation import allocation, levels, observed, other_names, renamed
 from tailwatch_pipelines.reports.goodput.results import CauseLoss, Goodput, GoodputPeriod, JobTotals, PartLoss
+from tailwatch_pipelines.seen import Seen
 from tailwatch_pipelines.wording import listed
 
 NO_PART = "no part named"
+NOTHING_KNOWN = "No placement, step time or collective lies in this period, so nothing is known of it."
 # A loss is in GPUs, or is a share of however many the job holds.
 _LOSSES_SCHEMA = {"incident": INTEGER, "job": TEXT, "start": TIME, "end": TIME, "lost_gpus": REAL, "lost_share": REAL}
 _Loss = tuple[str, datetime, datetime, float, float]
@@ -58,8 +61,9 @@ def goodput_report(usage: Usage, span: Span, price: float | None, most_jobs: int
     now, before = (
         _period(_clipped(spans, one), usage.incidents, one, price, most_jobs) for one in (span, period_before(span))
     )
-    notes = _notes(now, _clipped(held, span), usage.stays)
-    return Goodput(**dict(now), previous=before, gpu_hour_price=price, notes=notes)
+    bases = _bases(now, _clipped(held, span), usage.stays) if now.jobs else []
+    notes = [note for part, note in bases if not part.whole] if now.jobs else [NOTHING_KNOWN]
+    return Goodput(**dict(now), previous=before, gpu_hour_price=price, notes=notes, seen=[part for part, _ in bases])
 
 
 def _of_each(incidents: Sequence[Incident], rows: Callable[[Incident], Iterator[_Loss]]) -> pl.DataFrame:
@@ -176,22 +180,23 @@ def _by_part(costs: Sequence[tuple[Incident, float]], price: float | None) -> li
     return sorted(found, key=lambda one: (-one.lost_gpu_seconds, one.name))
 
 
-def _notes(period: GoodputPeriod, held: pl.DataFrame, stays: pl.DataFrame) -> list[str]:
-    notes = []
-    if not period.jobs:
-        notes.append("No placement, step time or collective lies in this period, so nothing is known of it.")
-    if period.unobserved_gpu_seconds:
-        notes.append(
+def _bases(period: GoodputPeriod, held: pl.DataFrame, stays: pl.DataFrame) -> list[tuple[Seen, str]]:
+    """What the figures rest on, each with the note for when some of it is missing."""
+    jobs, unplaced = set(held["job"]), set(held.join(stays, on="job", how="anti")["job"])
+    guessed, allocated = set(held.filter("guessed")["job"]), ceil(period.allocated_gpu_seconds)
+    return [
+        (
+            Seen(what="GPU-seconds", seen=allocated - ceil(period.unobserved_gpu_seconds), expected=allocated),
             "Unobserved time was allocated to a job that sent no step times, collectives or latencies then. It may "
-            "have been starting, idle or working. `tailwatch doctor` says what is missing."
-        )
-    if unplaced := set(held.join(stays, on="job", how="anti")["job"]):
-        notes.append(
-            f"No placement names {listed(unplaced)}, so only the time from first to last record counts as allocated."
-        )
-    if guessed := set(held.filter("guessed")["job"]):
-        notes.append(
+            "have been starting, idle or working. `tailwatch doctor` says what is missing.",
+        ),
+        (
+            Seen.among("jobs' placements", jobs, unplaced),
+            f"No placement names {listed(unplaced)}, so only the time from first to last record counts as allocated.",
+        ),
+        (
+            Seen.among("jobs' GPU counts", jobs, guessed),
             f"Nothing gives the GPU count of {listed(guessed)}, so one GPU a host is counted. Send placements with "
-            "`gpus`, such as sacct's AllocTRES."
-        )
-    return notes
+            "`gpus`, such as sacct's AllocTRES.",
+        ),
+    ]

@@ -5,6 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel, Field
 
 from tailwatch_pipelines.incidents.results import Cause
+from tailwatch_pipelines.seen import Seen
 from tailwatch_pipelines.wording import CURRENCY
 
 
@@ -59,3 +60,4 @@ class Goodput(GoodputPeriod):
     gpu_hour_price: float | None
     currency: str = CURRENCY
     notes: list[str] = Field(description="What the figures lack, and how to supply it.")
+    seen: list[Seen] = Field([], description="How much of the time, and how many of the jobs, the figures rest on.")
