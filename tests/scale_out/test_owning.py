@@ -5,11 +5,11 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from tailwatch.archive.bucket import FORMAT_FILE
 from tailwatch.archive.owner import OwnershipError
 from tailwatch.cli.main import app
 from tailwatch.errors import ArchiveError
 from tailwatch.store.batch import Batch
+from tailwatch.store.files import FORMAT_FILE
 from tailwatch.store.rejects import to_store
 from tailwatch.store.sealing import seal_everything
 from tailwatch_pipelines.errors import InputError

@@ -15,11 +15,10 @@ from tailwatch.errors import ArchiveError
 from tailwatch.extras import require_scale_extra
 from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
-from tailwatch.store.files import FileStore, LocalFiles, sync_folder
+from tailwatch.store.files import FORMAT_FILE, FileStore, LocalFiles, sync_folder
 from tailwatch_pipelines.errors import InputError
 
 FORMAT_VERSION = 1
-FORMAT_FILE = "tailwatch-archive.json"
 # Drafts lie among the workers' files, so that what a crash leaves is swept away with those.
 INCOMING = "incoming"
 

@@ -11,11 +11,10 @@ import polars as pl
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
-from tailwatch.archive.bucket import FORMAT_FILE
 from tailwatch.errors import ArchiveError
 from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
-from tailwatch.store.files import scan_parquet
+from tailwatch.store.files import FORMAT_FILE, scan_parquet
 
 # Enough for a stray 503. Longer trouble is an outage, which the callers report and wait out.
 RETRIES = 2

@@ -10,6 +10,9 @@ import polars as pl
 
 from tailwatch.store.database import Schema
 
+# Marks a place as an archive.
+FORMAT_FILE = "tailwatch-archive.json"
+
 
 class FileStore(Protocol):
     """Files that never change, by relative name. Every method blocks."""
