@@ -12,6 +12,7 @@ from tailwatch.demo.simulator import Fault
 from tests.incidents.clusters import (
     at,
     during,
+    feed,
     gpu,
     incidents_of,
     links,
@@ -205,3 +206,10 @@ def test_no_incident_is_said_only_of_the_jobs_that_were_seen(tmp_path):
     assert seen["jobs"]["missing"] == ["mute has no step times", "train lacks 9.98 min of steps"]
     assert (seen["cabled ports"]["seen"], seen["cabled ports"]["expected"]) == (0, 8)
     assert "No incident was found. But it saw only 0 of 2 jobs (not: mute has" in analyzed()
+
+
+def test_what_was_seen_does_not_change_from_tick_to_tick(service):
+    simulator, records = simulate(Fault("pfc_storm", 150, 260, host=1), seconds=210)
+    told = [feed(service, records), *(feed(service, simulator.advance(30)) for _ in range(5))]
+    assert len({str(incident.seen) for (incident,) in told}) == 1
+    assert [one.whole for one in told[0][0].seen] == [True] * 3 * len(told[0][0].jobs)
