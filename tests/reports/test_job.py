@@ -235,6 +235,14 @@ def test_the_command_reads_files_or_asks_a_service(tmp_path):
         assert tailwatch("job", 8812, "--url", client.base_url).stdout == text
 
 
+def test_local_times_are_read_in_the_zone_given_and_a_machine_elsewhere_asks_for_it(tmp_path):
+    files = site_files(tmp_path, simulated(STORM)[0])
+    asked = tailwatch("job", 8812, *files, env={"TZ": "Europe/Berlin"})
+    assert "this machine keeps CE" in asked.stderr and "--timezone" in asked.stderr
+    told = tailwatch("job", 8812, *files, "--timezone", "Europe/Berlin", "--json", env={"TZ": "Europe/Berlin"})
+    assert (json.loads(told.stdout)["start"], told.stderr) == ("2026-02-28T23:00:00Z", "")
+
+
 def test_from_the_real_prometheus_only_what_concerns_the_job_is_read(tmp_path):
     records, [culprits] = simulated(STORM)
     log, sacct, links = site_files(tmp_path, records)

@@ -5,6 +5,7 @@ from tailwatch.web.report import write_report
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.regressions.results import Group, Regression, Verdict
+from tailwatch_pipelines.seen import Seen
 from tests.web.browsing import MARKUP, visit
 
 
@@ -38,6 +39,12 @@ def test_a_verdict_on_two_benchmark_runs_has_no_change_and_no_tail(page, tmp_pat
         for expected in ("Before against after", "2.50", "single run", "Duration by size", "not measured")
     )
     assert page.evaluate("document.querySelector('.chart').data[0].y") == [1, 2.5]
+
+
+def test_an_empty_report_is_no_all_clear_for_what_was_not_seen(page, tmp_path):
+    write_report(tmp_path / "report.html", seen=[Seen.among("jobs", "ab", [f"b{MARKUP}"])])
+    text = visit(page, (tmp_path / "report.html").as_uri())
+    assert f"That is no all-clear: it saw only 1 of 2 jobs (not: b{MARKUP})" in text
 
 
 def test_a_folder_that_does_not_exist_is_a_clear_error(tmp_path):

@@ -74,6 +74,8 @@ def test_a_false_alarm_is_kept_with_its_incident_and_leaves_the_goodput(page, fl
     expect(page.locator("dialog")).to_contain_text("needs its device")
     page.get_by_label("Device").fill(f"x{MARKUP}")
     page.get_by_role("button", name="Save").click()
+    expect(page.locator("dialog")).to_contain_text(f"no device named x{MARKUP} is known")
+    page.get_by_role("button", name="Close").click()
     expect(page.locator("tr", has_text=f"Link errors at x{MARKUP} swp2")).to_contain_text("Wrong culprit")
     page.get_by_role("button", name="False alarm").click()
     page.keyboard.type(f"kim{MARKUP}\n")

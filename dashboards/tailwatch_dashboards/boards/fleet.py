@@ -15,7 +15,7 @@ FIGURES = (
         Column("unobserved_gpu_hours", "GPU-hours unobserved", unit=COUNT),
         "Allocated with no sign of the job's progress. It counts as neither productive nor lost.",
     ),
-    (Column("lost_cost", "Money lost", unit=COUNT), "It needs the setting `incidents.gpu_hour_price`."),
+    (Column("lost_cost", "Money lost", unit=COUNT), "In `incidents.currency`. It needs `incidents.gpu_hour_price`."),
 )
 
 

@@ -108,6 +108,8 @@ class Silence(Matchers):
     """What the alert of `alert_id` was called when the silence was made."""
     unmatched: list[str] = []
     """The parts of `devices` and `jobs` that matched nothing known when the silence was made."""
+    state: SilenceState | None = Field(default=None, exclude_if=lambda state: state is None)
+    """Only in the list of silences."""
 
     def state_at(self, now: datetime) -> SilenceState:
         return "ended" if self.end <= now else "planned" if self.start > now else "in_force"

@@ -28,6 +28,10 @@ def job(
     ] = None,
     start: flags.From = None,
     end: flags.To = None,
+    timezone: Annotated[
+        str | None,
+        typer.Option(metavar="ZONE", help="Of the log's and sacct's times, such as Europe/Berlin.", show_default="UTC"),
+    ] = None,
     html: flags.Html = None,
     config: flags.Config = None,
     as_json: flags.Json = False,
@@ -51,7 +55,8 @@ def job(
 
     if paths or prometheus:
         period = flags.span(start, end) if prometheus else None
-        with scratch_service(flags.settings(config, prometheus={"url": prometheus})) as service:
+        settings = flags.settings(config, prometheus={"url": prometheus}, read={"timezone": timezone})
+        with scratch_service(settings) as service:
             report = report_from(service, id, attempt, paths or [], period)
             if html:
                 price = Price.of(service.settings.incidents)

@@ -98,12 +98,16 @@ def _print_parts(found: "Parts", price: "Price") -> None:
 
 def _print_item(item: "Item", price: "Price") -> None:
     say(f"{item.action}: {item.kind} {item.name}" + (f" ({item.serial})" if item.serial else ""), STYLES[item.action])
-    cost = price.text(item.lost_gpu_seconds) if item.incidents else "no incident is put down to it"
+    cost = (
+        f"{price.text(item.lost_gpu_seconds)}, with any lost work and restart"
+        if item.incidents
+        else "no incident is put down to it"
+    )
     lines = [
         ("why", item.reason),
         ("since", moment(item.since) + (f"; replaced at {moment(item.replaced)}" if item.replaced else "")),
         ("cost", cost),
-        ("jobs", listed(item.jobs, 8) or "none known"),
+        ("jobs", f"{listed(item.jobs, 8) or 'none known'} on it now"),
         ("left", item.capacity_left),
         *(("" if index else "run", command) for index, command in enumerate(item.commands)),
     ]

@@ -226,7 +226,7 @@ class _Review:
         yield Seen.among("hosts report their GPUs' memory errors", hosts, hosts.difference(told))
 
     def _not_checked(self, seen: Iterable[Seen]) -> Iterator[str]:
-        yield from (f"Only {one}" for one in seen if not one.whole)
+        yield from (f"{'Only ' * bool(one.seen)}{one}" for one in seen if not one.whole)
         if not self.ports_heard:
             yield "Links: no port reported"
         if not self.gpu_counts:

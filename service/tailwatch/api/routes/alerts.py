@@ -83,10 +83,6 @@ class NewSilence(Remark, Matchers):
     hours: float | None = Field(default=None, gt=0, le=LONGEST / timedelta(hours=1))
 
 
-class ListedSilence(Silence):
-    state: SilenceState
-
-
 @router.get("/api/v1/silences")
 def list_silences(
     service: ServiceDep,
@@ -97,14 +93,14 @@ def list_silences(
     job: Annotated[str | None, Query(description="One that it names, or that its alert does.")] = None,
     device: Annotated[str | None, Query(description="The same, for a host or switch.")] = None,
     cause: Annotated[str | None, Query(description="Its alert's cause, or one of its `kinds`.")] = None,
-) -> Page[ListedSilence]:
+) -> Page[Silence]:
     """Past, present and planned silences. With `active`, only those that have yet to end."""
     now, results = service.clock(), service.store.results
     silences = {one.id: one for one in SILENCE_DIGESTS.of(results) if not active or one.end > now}
     entries = silence_entries(silences.values(), ALERT_DIGESTS.of(results), now, job, device)
     found = matching(entries, span, facets(state=state, job=job, device=device, cause=cause))
     return paging.page(
-        found, lambda ids: [ListedSilence(**dict(silences[id]), state=silences[id].state_at(now)) for id in ids]
+        found, lambda ids: [silences[id].model_copy(update={"state": silences[id].state_at(now)}) for id in ids]
     )
 
 

@@ -75,8 +75,12 @@ export function ask(title, action, fields, submit) {
     h("button", { type: "button", onclick: () => dialog.close() }, "Cancel"),
   ];
   const body = form([h("h2", title), fields], buttons, async (values) => {
-    await submit(values);
-    dialog.close();
+    const warnings = (await submit(values))?.warnings ?? [];
+    const close = h("button.primary", { type: "button", onclick: () => dialog.close() }, "Close");
+    const notes = warnings.map((text) => h("p", { role: "alert" }, text));
+    if (warnings.length) body.replaceChildren(h("h2", title), ...notes, h("div.row", close));
+    else dialog.close();
+    close.focus();
     reload();
   });
   const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, body);

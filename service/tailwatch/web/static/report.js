@@ -83,11 +83,12 @@ const totals = Object.keys(counts)
   .filter((noun) => counts[noun])
   .map((noun) => counted(counts[noun], noun));
 const written = `written ${moment(report.written)} UTC by Tailwatch ${report.tailwatch}`;
+const caveats = report.unseen ? [`That is no all-clear: ${report.unseen}.`] : [];
 const overviewCards = [
   heading("Tailwatch report", h("p.muted", [...totals, written].join(" · "))),
   !report.incidents.length &&
     !report.regressions.length &&
-    h("section.card", emptyState("No incident and no change was found in this data")),
+    h("section.card", emptyState("No incident and no change was found in this data", ...caveats)),
   happeningsCard(),
 ];
 fill(
