@@ -8,6 +8,7 @@ STOPPED = {
     "DEADLINE": "reached its deadline",
     "PREEMPTED": "was preempted",
 }
+# The scheduler puts these down to a node. `FAILED` is any exit code, and so most often the job's own fault.
 HOST_FAILURES = ("NODE_FAIL", "BOOT_FAIL")
 FAILURES = (*HOST_FAILURES, "FAILED", "OUT_OF_MEMORY")
 FINAL_STATES = (COMPLETED, *STOPPED, *FAILURES, "REQUEUED")

@@ -11,7 +11,7 @@ from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, span_of
 from tailwatch_pipelines.history import MINUTE, Span, hull
 from tailwatch_pipelines.incidents.checks import CHECKS, NO_GPU_COUNT
 from tailwatch_pipelines.incidents.evidence import meets
-from tailwatch_pipelines.incidents.losses import Price, losses
+from tailwatch_pipelines.incidents.losses import Price, losses, share_within
 from tailwatch_pipelines.incidents.results import Culprit, Death, Diagnosis, Event, Incident
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS
 from tailwatch_pipelines.incidents.slowdowns import Slowdown
@@ -72,9 +72,11 @@ class Judge:
             one.gpus for one in found.diagnoses if one.death and one.incident in self.costs and one.job == self.name
         ]
         self.job.gpu_count = max([self.job.gpu_count, *sizes])
-        # Where nothing gave the job's size at an incident's time, its cost is in seconds of the whole job.
-        for one in own:
-            self.costs[one.id] *= max(self.job.gpu_count, 1) if self.name in one.gpus_unknown else 1
+        # Where nothing gave the job's size at a diagnosis's time, that counted one GPU.
+        for part in found.diagnoses:
+            if part.job == self.name and not part.gpus and part.incident in self.costs:
+                seconds = sum(it.lost_gpu_seconds * share_within(Span(it.start, it.end), span) for it in part.intervals)
+                self.costs[part.incident] += seconds * max(self.job.gpu_count - 1, 0)
         self.lost = round(sum(self.costs.values()), 1)
         self.links, lacking = self.job.links, visibility.blind_links(self.job, found.observed, span)
         self.minutes, self.gpus = self.steps.minutes(span), self.job.gpus_seen(self.job.gpus)

@@ -68,7 +68,7 @@ def _remarks(judge: Judge, attempts: Sequence[Attempt]) -> Iterator[str]:
     if earlier := judge.incidents[len(judge.foremost) :]:
         yield f"Before that, {_costs(judge, earlier)}."
     for verdict in [one for one in judge.found.verdicts if one.verdict == "regression"][-1:]:
-        yield f"It has been slower since {verdict.time:%H:%M} UTC, when {verdict.summary.partition(':')[0]}."
+        yield f"It got slower at {verdict.time:%H:%M} UTC, when {verdict.summary.partition(':')[0]}."
     for gap in [*judge.misdated(attempts), *judge.unheard()]:
         yield f"But {gap.message}."
     if how := STOPPED.get(judge.ended_as):

@@ -30,7 +30,6 @@ from tailwatch_pipelines.wording import counted, figure, listed
 CONFIDENT = 0.5
 LINK_CAUSES = ("link_errors", "link_degraded", "link_down")
 DEATHS = ("hang", "crash")
-# The scheduler puts these down to a node. `FAILED` is any exit code, and so most often the job's own fault.
 # A job that fails sooner than this has a mistake in its script.
 SHORTEST_FAILED = timedelta(minutes=10)
 
