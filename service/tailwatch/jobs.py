@@ -13,7 +13,7 @@ from tailwatch.monitor.rollups import PORT_ROLLUPS
 from tailwatch.monitor.verdicts.plans import REGRESSIONS
 from tailwatch.service import Service
 from tailwatch.store.digests import Digests
-from tailwatch_pipelines.conditions.telemetry import Job, Telemetry
+from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, span_of
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, Span, floor_to, hull
 from tailwatch_pipelines.incidents.results import Diagnosis, Event, Incident
@@ -24,14 +24,16 @@ from tailwatch_pipelines.reports.job.attempts import PROGRESS_SCHEMA, attempts_o
 from tailwatch_pipelines.reports.job.judgement import GLIMPSE, Findings
 from tailwatch_pipelines.reports.job.report import job_report
 from tailwatch_pipelines.reports.job.results import Attempt, JobReport, JobVerdict
-from tailwatch_pipelines.reports.job.visibility import LINK_SIGNALS, steps_seen
+from tailwatch_pipelines.reports.job.visibility import LINK_SIGNALS, slower_text, steps_seen
 from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.signals.jobs import ACTIVITY_SCHEMA
 from tailwatch_pipelines.signals.pace import RESTART_SECONDS, Activity, by_job
 from tailwatch_pipelines.wording import closest, duration_text, listed
 
 MOST_NAMED = 8
-_STALLS = Digests(DIAGNOSES, Diagnosis, lambda one: one.death and (one.job, one.start, one.last_seen + INSTANT))
+_STALLS = Digests(
+    DIAGNOSES, Diagnosis, lambda one: one.kind in ("stall", "death") and (one.job, one.start, one.last_seen + INSTANT)
+)
 
 
 class NoSuchJobError(InputError):
@@ -47,7 +49,7 @@ def attempts(service: Service, name: str | None = None) -> list[Attempt]:
     served = 'SELECT job, start, "end" FROM {summary} WHERE job = coalesce(?, job)'
     found.append(service.store.summaries.query(PROGRESS["latencies"].name, served, [name]))
     progress = [pl.DataFrame(schema=PROGRESS_SCHEMA), *(rows for rows in found if rows is not None)]
-    # A job that died may have left nothing else.
+    # A job that hangs makes no progress, and one that died may have left nothing else.
     stalls = [one for one in _STALLS.of(service.store.results) if one and name in (None, one[0])]
     progress.append(pl.DataFrame(stalls, PROGRESS_SCHEMA, orient="row"))
     return attempts_of(stays if name is None else stays.filter(job=name), pl.concat(progress, how="vertical_relaxed"))
@@ -110,7 +112,8 @@ def unseen_steps(service: Service, attempt: Attempt) -> str | None:
     diagnosed = [Span(one.start, one.end or span.end) for one in incidents if attempt.job in one.jobs]
     steps = steps_seen(attempt.job, span, activity, diagnosed, service.settings.incidents)
     if not steps.gaps:
-        return None
+        slower = [one for one in steps.slower if not span_of(one.start, one.end).overlaps(*diagnosed)]
+        return f"{slower_text(slower)}, with no cause found" if slower else None
     return f"lacks {duration_text(steps.unseen_seconds)} of steps" if steps.unseen_seconds else "has too few steps"
 
 

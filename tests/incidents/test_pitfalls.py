@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 from typer.testing import CliRunner
 
+import tailwatch
 from tailwatch.cli.main import app
 from tailwatch.demo.simulator import Fault
 from tests.incidents.clusters import (
@@ -23,6 +24,7 @@ from tests.incidents.clusters import (
     simulate,
     stack,
 )
+from tests.support.shared import SHARED, needs_shared
 
 HOSTS = ["a", "b", "c", "d"]
 STAR = links(*((host, "mlx5_0", "leaf", f"to-{host}") for host in HOSTS))
@@ -213,3 +215,13 @@ def test_what_was_seen_does_not_change_from_tick_to_tick(service):
     told = [feed(service, records), *(feed(service, simulator.advance(30)) for _ in range(5))]
     assert len({str(incident.seen) for (incident,) in told}) == 1
     assert [one.whole for one in told[0][0].seen] == [True] * 3 * len(told[0][0].jobs)
+
+
+@needs_shared
+def test_a_rank_that_finishes_before_a_paused_link_does_not_clear_the_network():
+    case = SHARED / "cases" / "rail-pfc_storm-4"
+    records = tailwatch.read(*case.glob("*.csv*"))
+    link = pl.format("{} {}", "device", "port").is_in(["gpu-b03 mlx5_8", "su2-rail3 swp11"])
+    (incident,) = incidents_of({**records, "ports": records["ports"].remove(link)})
+    assert incident.cause == "unexplained"
+    assert not any(note.startswith("the network") for note in incident.ruled_out)

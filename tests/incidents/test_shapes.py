@@ -95,6 +95,31 @@ def test_without_cabling_another_hosts_link_counts_only_if_it_holds_the_job_back
     assert "congestion: no port took on new traffic in step with the loss (checked on 4 ports)" in incident.ruled_out
 
 
+@pytest.mark.parametrize(("paused", "blamed"), [(0, []), (during(600, 1500, 2e5), ["other"]), (None, ["other"])])
+def test_without_cabling_another_hosts_storm_is_a_suspect_unless_the_jobs_nics_were_not_paused(paused, blamed):
+    counted = {} if paused is None else {"pause_rx_us": paused}
+    own = [port(host, "mlx5_0", 2400, every=30, tx_bytes=5e9, **counted) for host in HOSTS]
+    records = {
+        "timings": log(2400, during(600, 1500, 3, 2)),
+        "placements": stack(PLACED, PLACED.head(1).with_columns(job=pl.lit("next"), host=pl.lit("other"))),
+        "ports": stack(*own, port("other", "mlx5_0", 2400, every=30, pause_tx_us=during(600, 1500, 4e5))),
+    }
+    assert [one.device for one in incidents_of(records)[0].culprits] == blamed
+
+
+@pytest.mark.parametrize(("control", "causes"), [(2, ["change"]), (2.9, ["unexplained"])])
+def test_a_change_is_not_accused_where_an_untouched_job_slowed_alike(control, causes):
+    untouched = log(1800, during(600, 1900, control, 2)).with_columns(job=pl.lit("control"))
+    records = {
+        "timings": stack(log(1800, during(600, 1900, 3, 2)), untouched),
+        "placements": stack(PLACED, PLACED.head(1).with_columns(job=pl.lit("control"), host=pl.lit("other"))),
+        "changes": pl.DataFrame({"time": [at(600)], "kind": "nccl", "scope": "a b", "to": "2.26"}),
+    }
+    found = incidents_of(records)
+    assert [one.cause for one in found] == causes
+    assert found[0].evidence[0].summary.startswith("Not accused: nccl changed") == (causes == ["unexplained"])
+
+
 def test_a_job_born_in_a_storm_shows_it_by_speeding_up():
     ports = counters(1800, pause_tx_us=during(100, 900, 4e5))
     (incident,) = cluster(log(1800, during(0, 900, 3, 2), start=300), ports=ports)

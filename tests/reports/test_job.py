@@ -6,6 +6,7 @@ from itertools import accumulate
 import polars as pl
 import pytest
 
+from tailwatch.analysis import analysis_of
 from tailwatch.demo.simulator import Fabric, Fault, Job, Rollout, Scenario, Simulator
 from tailwatch.jobs import attempts, report_of
 from tailwatch.store.batch import Batch
@@ -360,3 +361,30 @@ def test_a_restart_says_that_the_attempt_before_it_failed(service):
 def test_the_advice_for_a_hang_saves_the_evidence_and_names_only_a_known_culprit(service, without, ending):
     report = reported(service, simulated(Fault("hang", 400, 700, host=0))[0], without=without)
     assert report.next_step.startswith("Before anything is killed") and report.next_step.endswith(ending)
+
+
+def test_a_hang_belongs_to_a_job_that_nothing_places(service):
+    jobs = (Job("8812", range(4)),)
+    scenario = Scenario(Fabric(hosts=4, gpus_per_host=2), jobs, [Fault("hang", 300, host=0)], start=T0)
+    records = Simulator(scenario).advance(600)
+    records["gpus"] = records["gpus"].with_columns(job=pl.lit(None, pl.String))
+    report = reported(service, records, without=("placements",))
+    assert (report.state, report.lost_gpu_seconds) == ("hung", pytest.approx(300 * 8, rel=0.1))
+
+
+def test_counters_of_other_hours_ask_for_the_time_zone(service):
+    records, _ = simulated(STORM)
+    report = reported(service, records, without=("links",), ports=records["ports"].filter(pl.col("time") < at(300)))
+    assert any(gap.kind == "short_counters" and "--timezone" in gap.fix for gap in report.not_seen)
+
+
+@pytest.mark.parametrize(("errors", "state"), [(0, "healthy"), (500, "unknown")])
+def test_a_few_slower_steps_are_told_and_beside_an_event_are_no_all_clear(service, errors, state):
+    # The errors begin too early to be accused.
+    counts = [(time, errors * min(max(time - 1800, 0), 600)) for time in range(0, 3700, 30)]
+    ports = [{"time": time, "device": "a", "port": "mlx5_0", "crc_errors": count} for time, count in counts]
+    timings = paced((420, 5), (13, 5.4), (280, 5))
+    by_hand(service, placements=placed("7", "ab", 0, 3570), timings=timings, ports=ports)
+    report = report_of(service, "7")
+    assert (report.state, "ran 8% slower for 70.2 s" in report.summary) == (state, True)
+    assert "ran 8% slower for 70.2 s, with no cause found" in analysis_of(service).seen[0].missing[0]

@@ -111,7 +111,7 @@ def _can_meet(around: Surroundings, condition: Condition) -> bool:
     if any(fabric.crosses(job.footprint, port) for port in condition.victims):
         condition.prior *= 0.95
         return True
-    if condition.cause in LINK_FAULTS and around.is_foreign_host(port[0]) and not _holds_back(around, condition):
+    if around.is_foreign_host(port[0]) and not _may_hold_back(around, condition):
         return False
     unplaced = not job.footprint.leaves or (not fabric.peer(port) and port[0] in job.near)
     # A host that the cabling lacks may be a cabled one under another name.
@@ -121,8 +121,11 @@ def _can_meet(around: Surroundings, condition: Condition) -> bool:
     return unplaced
 
 
-def _holds_back(around: Surroundings, condition: Condition) -> bool:
-    """Whether the job's own NICs are paused in step with it."""
+def _may_hold_back(around: Surroundings, condition: Condition) -> bool:
+    """A flood may share a link with the job. Another host's storm or broken link shows as pauses of the job's NICs."""
     paused = around.paused_gain[[row for host in around.job.hosts for row in around.rows_on(host)]]
+    is_untold = condition.cause == "pfc_storm" and np.isnan(paused).all(axis=1).any()
+    if is_untold or condition.cause not in (*LINK_FAULTS, "pfc_storm"):
+        return True
     paused = paused[(paused > LEAST_PAUSED).any(axis=1)]
     return bool((correlation(paused, condition.strength, around.seconds) > ALIKE).any())

@@ -96,7 +96,8 @@ def add_checks(
     job, ruled_out, not_checked = around.job, explanation.ruled_out, explanation.not_checked
     ranks, links = ranks_seen(around, during), links_seen(around, during)
     explanation.seen = [*ranks, *gpus_seen(around, during), *links]
-    kept_speed = bool(
+    # In a ring, the ranks before a slow link finish early. So the fastest rank clears no port that fits the loss.
+    kept_speed = not any(term.condition.ports and term.present[during].any() for term in fit.terms) and bool(
         transfers is not None and mean_of(transfers[during]) < METHOD.least_waiting / 2 * around.loss[during].mean()
     )
     if kept_speed and not unseen(ranks):

@@ -80,6 +80,7 @@ class _Diagnoser:
     def diagnoses(self) -> Iterator[Diagnosis]:
         fit, banned = None, set()
         conditions = find_conditions(self.around) if self.around.healthy.any() else []
+        reached = [condition.key for condition in conditions if condition.is_change]
         if self.slowdown.cells.measure == "collectives" and self.slowdown.noise > UNSTEADY:
             # The cells are not whole steps, so ranks differ in them merely by where in a step they are.
             conditions = [condition for condition in conditions if not condition.ranks or condition.slows_compute]
@@ -100,7 +101,7 @@ class _Diagnoser:
                 if not self._is_sharing(term, share, spans):
                     explanation = evidence.of_term(term, self.around)
                     yield self._diagnosis(explanation, share, spans, fit, self._is_clear(term, share, spans))
-        yield from self._leftover((1 - shares.sum(axis=0)) * self.in_core, explained, fit)
+        yield from self._leftover((1 - shares.sum(axis=0)) * self.in_core, explained, fit, reached)
 
     def _visits(self, spans: list[slice]) -> Iterator[list[slice]]:
         """The spans that are close enough to be one incident."""
@@ -198,7 +199,7 @@ class _Diagnoser:
         most = self.limits.least_crowding_rise / (1 if self.slowdown.cells.measure == "collectives" else 3)
         return self._rise(share, spans) < most and self.context.has_newcomer(self.job, onset)
 
-    def _leftover(self, share: Reals, explained: Flags, fit: Fit) -> Iterator[Diagnosis]:
+    def _leftover(self, share: Reals, explained: Flags, fit: Fit, reached: list[str]) -> Iterator[Diagnosis]:
         slowdown, cells = self.slowdown, self.slowdown.cells
         spans = stretches(cells, slowdown.slow & (share > 0.01))
         if self.earlier and spans and spans[0].start <= slowdown.core.start + 1:
@@ -208,7 +209,7 @@ class _Diagnoser:
         for spans in (spans for spans in self._visits(found) if not self._is_crowding(share, spans)):
             during = np.bincount(self.merged[np.r_[tuple(spans)]], minlength=len(self.around.loss)) > 0
             moving = evidence.moving_straggler(self.around, during, self._transfers())
-            yield self._diagnosis(moving or evidence.of_doubts(fit.terms), share, spans, fit, is_clear=True)
+            yield self._diagnosis(moving or evidence.of_doubts(fit.terms, reached), share, spans, fit, is_clear=True)
 
     def _unexplained(self, share: Reals, explained: Flags) -> Iterator[slice]:
         """Nothing corroborates these, so they must be clearer and longer, and rise above the time just before them."""

@@ -84,14 +84,14 @@ def of_term(term: Term, around: Surroundings) -> Explanation:
     return explanation
 
 
-def of_doubts(terms: Sequence[Term]) -> Explanation:
+def of_doubts(terms: Sequence[Term], changes: list[str]) -> Explanation:
     doubted = [term for term in terms if term.confidence < METHOD.least_confidence]
     notes = [
         Evidence(summary=f"Not enough to accuse, at a confidence of {term.confidence:.0%}: {one.summary}")
         for term in doubted
         for one in [term.condition, *term.rivals[:2]]
     ]
-    return Explanation(evidence=notes, doubts=[term.condition.key for term in doubted])
+    return Explanation(evidence=notes, doubts=[term.condition.key for term in doubted], changes=changes)
 
 
 def moving_straggler(around: Surroundings, during: Flags, transfers: Reals | None) -> Explanation | None:

@@ -5,7 +5,7 @@ from datetime import timedelta
 from itertools import count
 
 from tailwatch_pipelines.history import LATEST
-from tailwatch_pipelines.incidents.results import Diagnosis, Incident, Interval
+from tailwatch_pipelines.incidents.results import Diagnosis, Evidence, Explanation, Incident, Interval
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS, runbook_path
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
 from tailwatch_pipelines.seen import unseen
@@ -50,7 +50,7 @@ def _belong_together(one: Diagnosis, other: Diagnosis, gap: timedelta) -> bool:
     key, other_key = one.explanation.key, other.explanation.key
     if key == other_key and (key or one.job == other.job):
         return True
-    if other_key in one.explanation.doubts:
+    if other_key in one.explanation.doubts or _refutes(one, other):
         return True
     if one.job == other.job or one.death or other.death:
         return False
@@ -60,6 +60,33 @@ def _belong_together(one: Diagnosis, other: Diagnosis, gap: timedelta) -> bool:
     shared = min(one.last_seen, other.last_seen) - max(one.start, other.start)
     mostly = 2 * shared > max(it.last_seen - it.start for it in (one, other))
     return mostly and (_is_echo(one, other) or _is_echo(other, one))
+
+
+def _refutes(control: Diagnosis, blamed: Diagnosis) -> bool:
+    """A job that a change did not reach slowed at the same moment, and about as much."""
+    reached = control.explanation.changes
+    if blamed.explanation.cause != "change" or reached is None or blamed.explanation.key in reached:
+        return False
+    is_alike = 2 * ((control.slowdown or 1) - 1) >= (blamed.slowdown or 1) - 1
+    return control.is_clear and is_alike and abs(control.start - blamed.start) <= AT_ONCE
+
+
+def _without_refuted(members: Group) -> Group:
+    """A change has no symptom of its own, so it is not accused where untouched jobs slowed too."""
+    lead = members[0]
+    if not (controls := {one.job for one in members if _refutes(one, lead)}):
+        return members
+    change = lead.explanation.evidence[0].summary
+    note = Evidence(summary=f"Not accused: {change}, but {listed(controls)}, which it did not reach, slowed alike")
+
+    def doubted(one: Diagnosis) -> Diagnosis:
+        own = one.explanation
+        # The first two are the change, and how the loss follows it.
+        evidence = [*[note] * (one is lead), *own.evidence[2:]]
+        left = Explanation(evidence=evidence, ruled_out=own.ruled_out, not_checked=own.not_checked, seen=own.seen)
+        return one.model_copy(update={"explanation": left})
+
+    return [doubted(one) if one.explanation.key == lead.explanation.key else one for one in members]
 
 
 def _is_same_stall(stall: Diagnosis, death: Diagnosis) -> bool:
@@ -116,7 +143,7 @@ def _is_echo(one: Diagnosis, source: Diagnosis) -> bool:
 
 
 def report(members: Group, id: str) -> Incident:
-    members = _counted_once(members)
+    members = _without_refuted(_counted_once(members))
     lead, clear = members[0].explanation, [one for one in members if one.is_clear]
     intervals = sorted((interval for one in members for interval in one.intervals), key=lambda it: (it.start, it.job))
     jobs = sorted({one.job for one in members})

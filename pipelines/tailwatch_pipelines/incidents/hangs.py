@@ -15,7 +15,7 @@ from tailwatch_pipelines.history import INSTANT, Span
 from tailwatch_pipelines.incidents.checks import NO_GPU_COUNT, gpus_seen, links_seen
 from tailwatch_pipelines.incidents.evidence import MOST_CULPRITS, gpu_health, of_condition, rank_at, series_of
 from tailwatch_pipelines.incidents.results import Culprit, Diagnosis, Evidence, Explanation, Interval
-from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
+from tailwatch_pipelines.incidents.thresholds import METHOD, IncidentThresholds
 from tailwatch_pipelines.signals.jobs import in_production
 from tailwatch_pipelines.signals.pace import Activity
 from tailwatch_pipelines.signals.samples import Flags, Reals
@@ -205,12 +205,15 @@ def _hang(job: Job, states: dict[Rank, str]) -> Explanation:
     if absent:
         who, state = absent[0], odd[absent[0]]
         hosts = {one.host for one in absent if odd[one] == state}
-        did = "stopped reporting" if state == "silent" else f"is {state}"
-        summary = f"{who} never entered {_next_collective(job.collectives, who)}: its GPU {did} while the others wait"
+        lacks, did = (
+            ("has no record of", "stopped reporting") if state == "silent" else ("never entered", f"is {state}")
+        )
+        summary = f"{who} {lacks} {_next_collective(job.collectives, who)}: its GPU {did} while the others wait"
         summary += f". Also absent: {listed(map(str, absent[1:]), ranked=True)}" if absent[1:] else ""
         explanation.evidence = [Evidence(summary=summary), *gpu_health([who], job)]
-        explanation.headline = f"a hang, waiting for {who}"
         explanation.confidence = round(BLAME[state] / len(hosts), 2)
+        perhaps = "perhaps " * (explanation.confidence < METHOD.least_confidence)
+        explanation.headline = f"a hang, {perhaps}waiting for {who}"
         explanation.culprits = [
             Culprit(device=one.host, role="origin" if hosts == {one.host} else "suspect", **one._asdict())
             for one in absent[:MOST_CULPRITS]

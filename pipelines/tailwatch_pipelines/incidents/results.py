@@ -153,6 +153,8 @@ class Explanation(BaseModel):
     ruled_out: list[str] = []
     not_checked: list[str] = []
     seen: list[Seen] = []
+    # Where there is no cause: the keys of the changes that reached the job then. None where that is not known.
+    changes: list[str] | None = None
 
 
 class Baseline(BaseModel):

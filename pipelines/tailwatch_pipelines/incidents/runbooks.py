@@ -154,7 +154,7 @@ _RUNBOOKS = (
         title="Unexplained slowdown",
         meaning="The job is slower, and nothing that is measured says why.",
         check=[
-            "Read the incident's `not_checked`, and `GET /api/v1/coverage`, for what is not measured.",
+            "Check any port or host that the evidence names, and run `tailwatch doctor` for what is not measured.",
             "Ask the job's owner whether its code, data or batch size changed.",
             "If several jobs slowed together, look for a change that nobody recorded.",
         ],

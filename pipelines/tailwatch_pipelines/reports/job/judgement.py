@@ -163,6 +163,10 @@ class Judge:
             message = f"slower steps cost it {duration_text(lost)}, which may be more work or a shared link"
             fix = "Look in its log for a new batch size or sequence length, and at what else started then."
             doubts.append(Gap(kind="slower_steps", message=message, fix=fix))
+        elif event := self._beside_slower_steps():
+            message = f"it {visibility.slower_text(self.unaccounted)}, and meanwhile {event.summary}"
+            fix = "That is too little to accuse. Look at whether it comes back."
+            doubts.append(Gap(kind="slower_steps", device=event.device, message=message, fix=fix))
         for event in self.events if self.steps.seen else ():
             lasted = self.span.within(Span(event.start, event.end or self.span.end))
             if lasted and lasted.seconds > visibility.SEEN_SHARE * self.span.seconds:
@@ -174,6 +178,11 @@ class Judge:
                 fix = "Look at the end of its log, and at that host's kernel log."
                 return [*doubts, Gap(kind="stopped", device=event.device, message=message, fix=fix)]
         return doubts
+
+    def _beside_slower_steps(self) -> Event | None:
+        slower = [span_of(one.start, one.end) for one in self.unaccounted]
+        meanwhile = (one for one in self.found.events if Span(one.start, one.end or self.span.end).overlaps(*slower))
+        return next((one for one in meanwhile if meets(one, self.job)), None)
 
     @cached_property
     def state(self) -> State:
@@ -264,6 +273,7 @@ class Judge:
         gaps = [
             *([NO_REMAINS] if self.ending else []),
             *self.doubts,
+            *visibility.late_counters(self.job, self.found.observed, self.span),
             *self.network_gaps,
             *visibility.gpu_gaps(self.job, self.gpus),
         ]

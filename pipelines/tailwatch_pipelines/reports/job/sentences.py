@@ -9,6 +9,7 @@ from tailwatch_pipelines.job_states import FAILURES, STOPPED
 from tailwatch_pipelines.reports.job.endings import further_costs
 from tailwatch_pipelines.reports.job.judgement import NETWORK_CAUSES, Judge, cause_text, ended_as
 from tailwatch_pipelines.reports.job.results import Attempt
+from tailwatch_pipelines.reports.job.visibility import slower_text
 from tailwatch_pipelines.seen import qualified
 from tailwatch_pipelines.wording import counted, figure, listed, period_text
 
@@ -67,6 +68,8 @@ def _remarks(judge: Judge, attempts: Sequence[Attempt]) -> Iterator[str]:
         yield f"Beside that it lost {', and '.join(further)}."
     if earlier := judge.incidents[len(judge.foremost) :]:
         yield f"Before that, {_costs(judge, earlier)}."
+    if judge.state == "healthy" and judge.unaccounted:
+        yield f"It {slower_text(judge.unaccounted)}, which was not judged a fault."
     for verdict in [one for one in judge.found.verdicts if one.verdict == "regression"][-1:]:
         yield f"It got slower at {verdict.time:%H:%M} UTC, when {verdict.summary.partition(':')[0]}."
     for gap in [*judge.misdated(attempts), *judge.unheard()]:

@@ -11,6 +11,7 @@ from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.job_states import COMPLETED, STOPPED
 from tailwatch_pipelines.reports.job.judgement import Judge, cause_text, origin
 from tailwatch_pipelines.reports.job.results import Entry
+from tailwatch_pipelines.reports.job.visibility import slower_text
 from tailwatch_pipelines.wording import counted, duration_text, listed
 
 # A storm makes hundreds of events.
@@ -40,8 +41,7 @@ def _entries(judge: Judge) -> Iterator[Entry]:
     for incident in (one for one in judge.incidents if not one.deaths):
         yield from _incident_entries(judge, incident)
     for one in judge.unaccounted:
-        rise = (one.cells.watched / one.usual - 1)[one.slow].mean()
-        summary = f"ran {rise:.0%} slower for {duration_text(one.end - one.start)}, which was not judged a fault"
+        summary = f"{slower_text([one])}, which was not judged a fault"
         yield Entry(time=moment(one.start), kind="job", summary=summary)
     culprits = {(one.device, one.port) for incident in judge.incidents for one in incident.culprits[:1]}
     ranked = sorted(judge.events, key=lambda one: (bool(one.port), (one.device, one.port) not in culprits, one.start))

@@ -95,6 +95,11 @@ def steps_seen(
     return Steps(gaps, seen, usual if paces[0].measure == "steps" else None, slower, lacking)
 
 
+def slower_text(stretches: Sequence[Slowdown]) -> str:
+    rise = np.concatenate([(one.cells.watched / one.usual - 1)[one.slow] for one in stretches]).mean()
+    return f"ran {rise:.0%} slower for {duration_text(sum(one.end - one.start for one in stretches))}"
+
+
 def blind_links(job: Job, observed: pl.DataFrame, span: Span) -> dict[tuple[Port, ...], list[str]]:
     """The job's links that lack signals, by their near ends, and those signals.
 
@@ -108,6 +113,14 @@ def blind_links(job: Job, observed: pl.DataFrame, span: Span) -> dict[tuple[Port
         if blind := tuple(near for near, far in job.links if near not in reporting and far not in reporting):
             lacking.setdefault(blind, []).append(signal)
     return lacking
+
+
+def late_counters(job: Job, observed: pl.DataFrame, span: Span) -> Iterator[Gap]:
+    """Counters of all its hosts that cover only a part of its time are mostly those of other hours."""
+    longest = observed.filter(pl.col("device").is_in(job.hosts)).select(pl.max_horizontal(*LINK_SIGNALS).max()).item()
+    if longest and longest < min(SEEN_SHARE * span.seconds, span.seconds - 120):
+        message = f"its hosts' counters cover only {duration_text(longest)} of its {duration_text(span.seconds)}"
+        yield Gap(kind="short_counters", message=message, fix=f"Give them for all its time. {LOCAL_TIME}")
 
 
 def network_seen(job: Job, lacking: Iterable[tuple[Port, ...]]) -> list[Seen]:
