@@ -6,6 +6,7 @@ import pytest
 import tailwatch
 from tailwatch.monitor.latencies import read_buckets
 from tailwatch.reports import coverage_of
+from tailwatch.series.outlook import outlook
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.records import concat_records
@@ -45,6 +46,13 @@ def test_a_host_is_read_in_true_time_also_after_a_restart(tmp_path, offset):
         assert service.store.watermark() == at(1499)
         where = {"host": ["node1"]}
         assert service.history().read("collectives", Span(at(60), at(70)), columns=["seq"], where=where).height == 10
+
+
+def test_a_clock_that_is_ahead_does_not_make_stopped_data_look_fresh(tmp_path):
+    with open_service(tmp_path, SetClock(at(900))) as service:
+        store_records(service, {"collectives": job(range(601), lambda host, _: 240 * (host == 2))})
+        service.monitor.catch_up(only=[])
+        assert outlook(service).job_data_age_seconds == 300
 
 
 def test_a_clock_that_jumps_and_is_mended_is_followed(tmp_path):

@@ -2,8 +2,10 @@
 
 import shlex
 
+import polars as pl
 from playwright.sync_api import expect
 
+from tests.support.service import store_records
 from tests.web.browsing import MARKUP, address, column, drawn, follow, settled, visit
 from tests.web.fleet import ARMS, DEAD_JOB, ENDED, JOBS, SICK_HOST, before, incident, job_name
 
@@ -82,6 +84,20 @@ def test_a_false_alarm_is_kept_with_its_incident_and_leaves_the_goodput(page, fl
     expect(page.locator("tr", has_text=f"kim{MARKUP}")).to_contain_text("False alarm")
     assert "Replaced" in settled(page)
     assert "0.99 GPU-hours\t39.67 EUR" in lost()
+
+
+def test_findings_and_gaps_filter_by_device(page, fleet, fleet_site):
+    ends = {"a_device": f"odd{MARKUP}", "a_port": "swp1", "b_device": "far", "b_port": ["swp2", "swp3"]}
+    store_records(fleet, {"links": pl.DataFrame(ends | {"origin": ["planned", "seen"]})})
+    visit(page, f"{fleet_site}#/audit")
+    assert "Finding and fix" in apply(page, device=f"odd{MARKUP}")
+    assert "Nothing matches" in apply(page, device="nosuchhost")
+    visit(page, f"{fleet_site}#/coverage")
+    gaps = page.locator("tr", has_text=SICK_HOST)
+    apply(page, device=SICK_HOST)
+    assert gaps.count()
+    apply(page, device="nosuchhost")
+    assert not gaps.count()
 
 
 def test_an_experiment_is_ranked_and_a_mistake_is_explained(page, fleet_site):

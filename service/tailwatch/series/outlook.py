@@ -120,7 +120,7 @@ def _progress(service: Service, now: datetime, expected: set[str]) -> tuple[dict
 
 
 def _newest(service: Service, now: datetime) -> datetime | None:
-    sources = service.store.sources.frame().filter(pl.col("record").is_in(list(_PACED)))
+    sources = service.store.sources.in_true_time().filter(pl.col("record").is_in(list(_PACED)))
     believed = pl.when(pl.col("latest") <= now).then("latest").otherwise("latest_believed")
     newest: datetime | None = sources.select(believed.max()).item()
     return newest

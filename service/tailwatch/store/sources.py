@@ -121,15 +121,18 @@ class Sources:
         schema = {"record": TEXT, "device": TEXT, "ahead": pl.Duration("us")}
         self._ahead = pl.DataFrame([(*key, lead) for key, lead in ahead.items() if lead], schema, orient="row")
 
+    def in_true_time(self) -> pl.DataFrame:
+        """`frame`, with each device's measured offset taken off its times."""
+        sources = self.frame().join(self._ahead, on=["record", "device"], how="left")
+        return sources.with_columns(pl.col("latest", "latest_believed") - pl.col("ahead").fill_null(timedelta()))
+
     def watermark(self, now: datetime) -> datetime | None:
         """The latest data time, leaving out sources whose clocks run ahead."""
         with self._database.write_lock:
             newest = max(int(series.latest.max(initial=_NEVER)) for series in self._series.values())
         if newest <= micros(now + CLOCK_TOLERANCE) and self._ahead.is_empty():
             return None if newest == _NEVER else EPOCH + newest * INSTANT
-        latest, arrival, ahead = pl.col("latest"), pl.col("last_arrival"), pl.col("ahead").fill_null(timedelta())
-        sources = self.frame().join(self._ahead, on=["record", "device"], how="left")
-        sources = sources.with_columns(latest - ahead, pl.col("latest_believed") - ahead)
+        latest, arrival, sources = pl.col("latest"), pl.col("last_arrival"), self.in_true_time()
         # A source that has since fallen silent says nothing of our clock now.
         heard = sources.filter(arrival >= arrival.max() - SLIP).group_by("device").agg(latest.max())
         limit = now

@@ -5,7 +5,7 @@ import { rangeOf } from "./controls.js";
 import { badge, bar, bullets, card, emptyState, figures, h, heading, legend, listCard, table, ticked } from "./dom.js";
 import { MISSING, capitalised, counted, gbps, number, percent, period, ratio, words } from "./format.js";
 import { deviceLink, jobLink } from "./links.js";
-import { listView, pageFrom, passes } from "./lists.js";
+import { byDevice, listView, pageFrom, passes } from "./lists.js";
 
 const SHARES = [
   ["compute", "Compute", "var(--series-0)"],
@@ -25,10 +25,13 @@ const withFix = ({ message, fix }) => [message, h("div.muted", h("strong", "Fix:
 const subtitle = (text, { start, end }) => h("p.muted", text, start && ` · ${period(start, end)}`);
 const seconds = (value) => (value == null ? MISSING : `${number(value)} s`);
 
+const gapCard = (gaps) =>
+  card("Gaps", table(gaps, ["", (gap) => badge(words(gap.kind), "warn")], ["What is missing", withFix, "wide"]));
+
 export const coverage = {
   title: "Coverage",
   load: () => get("coverage"),
-  render: (report) => [
+  render: (report, query) => [
     heading("Coverage", subtitle("What is and is not measured, mapped and in time", report)),
     figures(
       {
@@ -39,12 +42,9 @@ export const coverage = {
       { label: "Devices", value: number(report.devices) },
       { label: "Gaps", value: number(report.gaps.length), tone: report.gaps.length ? "warn" : "" },
     ),
-    card(
-      "Gaps",
-      report.gaps.length
-        ? table(report.gaps, ["", (gap) => badge(words(gap.kind), "warn")], ["What is missing", withFix, "wide"])
-        : emptyState("No gaps", "Everything that the analyses use is arriving."),
-    ),
+    report.gaps.length
+      ? byDevice("coverage", report.gaps, query, gapCard)
+      : card("Gaps", emptyState("No gaps", "Everything that the analyses use is arriving.")),
     h(
       "div.columns",
       report.sampling.length > 0 &&
@@ -104,7 +104,7 @@ function capacityTable(leaves) {
 export const audit = {
   title: "Audit",
   load: () => get("audit"),
-  render: (report) => [
+  render: (report, query) => [
     heading("Audit", h("p.muted", "Is the fabric wired and set up as it was designed?")),
     report.links > 0 &&
       figures(
@@ -113,7 +113,7 @@ export const audit = {
         { label: "Switches", value: number(report.switches) },
         { label: "Hosts", value: number(report.hosts) },
       ),
-    findingCards(report.findings),
+    report.findings.length > 0 && byDevice("audit", report.findings, query, findingCards),
     !report.findings.length &&
       h(
         "section.card",

@@ -35,7 +35,7 @@ export function pageFrom(items, { cursor }, order) {
 export const passes = (wanted, ...names) =>
   !wanted || names.some((name) => name?.toLowerCase() === wanted.toLowerCase());
 
-function filterForm({ view, filters = ["job", "device", "cause"], states, sorts }, causes, query) {
+function filterForm({ view, filters = ["job", "device", "cause"], states, sorts, isPresent }, causes, query) {
   const named = (name) =>
     name === "cause" && causes
       ? choice("Cause", name, { "": "Any", ...inWords(causes) }, query.cause)
@@ -43,7 +43,7 @@ function filterForm({ view, filters = ["job", "device", "cause"], states, sorts 
   const fields = [
     filters.map(named),
     states && choice("State", "state", { "": "Any", ...inWords(states) }, query.state),
-    rangeFields(query),
+    !isPresent && rangeFields(query),
     Object.keys(sorts).length > 1 && choice("Sort by", "sort", sorts, query.sort),
   ];
   const buttons = [h("button.primary", "Apply"), isFiltered(query) && h("a", { href: address(view) }, "Clear")];
@@ -68,6 +68,16 @@ const pager = (view, query, page) =>
       page.next && h("a", { href: address(view, null, { ...query, cursor: page.next }) }, "Next page"),
     ),
   );
+
+/** The form and rows of a report on the present. A row that names no device concerns them all. */
+export function byDevice(view, rows, query, draw) {
+  const devicesOf = (row) => [row.device, row.peer_device, ...(row.devices ?? [])].filter(Boolean);
+  const wanted = rows.filter((row) => !devicesOf(row).length || passes(query.device, ...devicesOf(row)));
+  return [
+    h("section.card", filterForm({ view, filters: ["device"], sorts: {}, isPresent: true }, null, query)),
+    wanted.length ? draw(wanted) : h("section.card", emptyState("Nothing matches", "Names must be whole.")),
+  ];
+}
 
 /**
  * `fetch(query)` gives {page, causes, period, ...}, and `draw` and `beside` take that. Without `causes`, one is typed.
