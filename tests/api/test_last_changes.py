@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import pytest
 
+from tailwatch.ingest import last_changes
 from tailwatch_pipelines.signals.ports import queue_signals
 from tests.support.service import SetClock, client_of, open_service
 
@@ -34,3 +35,18 @@ def test_a_rise_after_repeated_stamps_belongs_to_the_last_interval_without_any_s
     last = queue_signals(rows).drop_nulls("drops").row(-1, named=True)
     assert (last["drops"], last["drops_seconds"]) == rise
     assert (rows["tx_bytes"].count(), rows["drops"].count()) == (6, 3 if not (next_stamp or name) else 2)
+
+
+def test_a_backlog_whose_pieces_overlap_is_not_searched_for_resting_counters(tmp_path, monkeypatch):
+    searched = []
+    cells = last_changes._cells
+    monkeypatch.setattr(last_changes, "_cells", lambda ports: searched.append(ports.height) or cells(ports))
+    clock = SetClock()
+    began = (clock.now - timedelta(hours=1)).timestamp()
+    with open_service(tmp_path, clock) as service, client_of(service) as client:
+        for piece in [1, 0, 3, 2, 5, 4, 7, 6, 9, 8]:
+            lines = [f"ports,device=sw1,port=Et1 drops={n}i {began + n * 10:.0f}" for n in (piece, piece + 1)]
+            client.post("/api/v1/ingest", content="\n".join(lines)).raise_for_status()
+            clock.advance(seconds=1)
+        assert service.store.read("ports")["drops"].n_unique() == 11
+    assert not searched

@@ -6,6 +6,7 @@ import polars as pl
 
 from tailwatch.store.batch import Batch
 from tailwatch_pipelines.formats.base import Decoded
+from tailwatch_pipelines.history import EARLIEST
 from tailwatch_pipelines.records import COUNTER, PORT_COUNTERS, PORT_KEY, PORTS, TEXT, TIME
 from tailwatch_pipelines.signals.samples import LONGEST_GAP, reported
 
@@ -13,6 +14,8 @@ from tailwatch_pipelines.signals.samples import LONGEST_GAP, reported
 FORMATS = ("gnmic-event", "gnmic-json", "line-protocol", "telegraf-json")
 # A stamp is old after this long, and is believed to be a last change once it has been repeated for this long.
 OLD = timedelta(seconds=30)
+# A backlog's pieces overlap, and overtake each other, for less than this.
+OVERTAKING = timedelta(seconds=5)
 _CELL = (*PORT_KEY, "metric")
 _SCHEMA = {**dict.fromkeys(_CELL, TEXT), "time": TIME, "value": COUNTER, "first": TIME, "heard": TIME}
 
@@ -25,7 +28,9 @@ class LastChanges:
     """
 
     def __init__(self) -> None:
-        self._newest: dict[str, datetime] = {}
+        # By device: an old stamp with when it was heard, and one that was heard at least OVERTAKING ago.
+        self._heard: dict[str, tuple[datetime, datetime]] = {}
+        self._passed: dict[str, datetime] = {}
         self._resting = pl.DataFrame(schema=_SCHEMA)
 
     def anchor(self, batch: Batch, decoded: Decoded, now: datetime) -> None:
@@ -55,9 +60,11 @@ class LastChanges:
     def _note_repeats(self, old: pl.DataFrame, now: datetime) -> None:
         """A backlog moves on from batch to batch, so only its devices' newest times are looked at."""
         spans = old.group_by("device").agg(first=pl.col("time").min(), last=pl.col("time").max()).rows()
-        repeating = [device for device, first, _ in spans if device in self._newest and first <= self._newest[device]]
-        self._newest |= {device: last for device, _, last in spans}
-        if repeating:
+        for device, _, last in spans:
+            stamp, heard = self._heard.setdefault(device, (last, now))
+            if now - heard >= OVERTAKING:
+                self._passed[device], self._heard[device] = stamp, (last, now)
+        if repeating := [device for device, first, _ in spans if first <= self._passed.get(device, EARLIEST)]:
             cells = _cells(old.filter(pl.col("device").is_in(repeating))).with_columns(first=now, heard=now)
             both = pl.concat([self._resting, cells.select(pl.col(name).cast(kind) for name, kind in _SCHEMA.items())])
             latest = both.filter(pl.col("time") == pl.col("time").max().over(_CELL))
