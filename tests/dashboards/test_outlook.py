@@ -6,6 +6,8 @@ import polars as pl
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tailwatch.alerts.ledger import ALERTS
+from tailwatch.alerts.model import Alert
 from tailwatch.series import reuse
 from tailwatch_pipelines.incidents.results import Incident
 from tests.support.service import SetClock, client_of, open_service, store_records
@@ -80,6 +82,18 @@ def test_every_running_job_must_be_seen_but_a_slow_one_is_slow_regardless(servic
     open_incident(service, "hung", 20)
     state, reasons, row = told(service)
     assert (state, reasons, row["slow_jobs"]) == ("slow", {"jobs_unseen"}, ["hung"])
+
+
+def test_a_running_job_is_slow_until_its_regression_is_undone(service):
+    send(service, timings=steps("a", 200, 0) + steps("b", 200, 0) + steps("ended", 4_000, 3_000))
+    words = {"title": "", "summary": "", "cause": "nccl"}
+    alert = Alert(id="r", kind="regression", state="firing", start=ago(3_500), jobs=["a", "ended"], **words)
+    service.store.results.put(ALERTS, [alert])
+    state, _, row = told(service)
+    assert (state, row["slow_jobs"], row["detail"]) == ("slow", ["a"], "a (since a regression)")
+    assert told(service, job="b")[0] == "calm"
+    service.store.results.put(ALERTS, [alert.resolved(ago(10), "It was rolled back.")])
+    assert told(service)[0] == "calm"
 
 
 def test_nothing_is_calm_or_lost_while_a_load_waits_or_the_analysis_fails(service):

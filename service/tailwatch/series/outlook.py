@@ -6,6 +6,7 @@ from typing import Literal
 import polars as pl
 from pydantic import BaseModel, Field
 
+from tailwatch.alerts.ledger import Ledger
 from tailwatch.monitor.incidents import INCIDENTS, SUMMARIES
 from tailwatch.monitor.latencies import LATENCY_BUCKETS
 from tailwatch.series import findings
@@ -46,13 +47,14 @@ def outlook(service: Service, job: str | None = None) -> Outlook:
     last, current = _progress(service, now, expected)
     # A hung job sends nothing, and its incident says for how long that has been seen.
     slow = {name for one in incidents for name in one.jobs if name in current or _last_seen(one) >= now - CURRENT}
+    regressed = (_regressed(service) & current) - slow
     last = {name: _last_seen(one) for one in incidents for name in one.jobs} | last
     running = {job} if job else expected | current
     stopped = {
         name: f"has no data since {moment(last[name])}" if name in last else "reports no progress"
         for name in running - current - slow
     }
-    jobs, slow = Seen.among("running jobs", running, stopped), slow & running
+    jobs, slow = Seen.among("running jobs", running, stopped), (slow | regressed) & running
     newest = _newest(service, now)
     ended = f"the jobs' data ends at {moment(newest)}" if newest else "no collectives or step timings have arrived"
     behind = analysis_doubts(service, wholly=not current)
@@ -66,7 +68,7 @@ def outlook(service: Service, job: str | None = None) -> Outlook:
     return Outlook(
         state="slow" if slow else "unknown" if doubts else "calm",
         headline=_headline(len(slow), jobs, doubts),
-        detail=_detail(slow, doubts),
+        detail=_detail({f"{name} (since a regression)" if name in regressed else name for name in slow}, doubts),
         slow_jobs=sorted(slow),
         cannot_tell=doubts,
         seen=[jobs],
@@ -88,6 +90,11 @@ def analysis_doubts(service: Service, wholly: bool = False) -> dict[Reason, str]
 
 def _last_seen(incident: Incident) -> datetime:
     return incident.last_seen or incident.start
+
+
+def _regressed(service: Service) -> set[str]:
+    """A change can cost too little, or only in the tail, to open an incident. Its alert fires until it is undone."""
+    return {name for alert in Ledger(service.store).firing() if alert.kind == "regression" for name in alert.jobs}
 
 
 def _placed(service: Service, now: datetime) -> set[str]:
