@@ -25,7 +25,7 @@ def views(cluster):
         "silences": ("silences", "Silences"),
         "events": ("events", f"n{MARKUP}"),
         "jobs": ("jobs", f"llm{MARKUP}"),
-        "job": (address("jobs", f"llm{MARKUP}"), "was slow"),
+        "job": (address("jobs", f"llm{MARKUP}"), "was still slow at"),
         "host": (address("devices", f"n{MARKUP}"), f"l{MARKUP}"),
         "port": (address("devices", f"n{MARKUP}", port="mlx5_0"), f"PFC storm at n{MARKUP}"),
         "parts": ("parts", "Parts"),

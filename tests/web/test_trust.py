@@ -126,7 +126,7 @@ def test_focus_stays_with_an_alert_that_moves_down_when_it_is_acknowledged(page,
     page.keyboard.press("Enter")
     expect(page.locator(f"[data-key='{first}']").get_by_role("button", name="Unacknowledge")).to_be_focused()
     assert cards.first.get_attribute("data-key") != first
-    assert page.locator("details[open]").evaluate_all("all => all.map(one => one.parentNode.dataset.key)") == [first]
+    assert cards.locator("details[open]").evaluate_all("all => all.map(one => one.parentNode.dataset.key)") == [first]
 
 
 def test_maintenance_shows_what_a_host_list_matches_before_it_is_saved(page, fleet_site, api):
