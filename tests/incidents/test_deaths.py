@@ -162,6 +162,12 @@ def test_a_job_that_is_silent_until_its_time_limit_hung_if_hardware_failed_as_it
     assert report.summary.endswith("It reached its time limit.")
 
 
+@pytest.mark.parametrize(("last_step", "origins"), [(12, [5]), (120, [])])
+def test_a_last_step_after_the_stuck_call_was_queued_is_not_going_on(tmp_path, last_step, origins):
+    report = dead.report_on(tmp_path, dead.steps(0, last_step) + ALL_BUT_5)
+    assert [rank for one in report.incidents if one.deaths for rank in ranks(one)] == origins
+
+
 def test_a_job_that_reached_its_deadline_is_said_to_have(tmp_path):
     report = dead.report_on(tmp_path, slurm(7200, ""), sacct=dead.sacct("DEADLINE", 7205))
     assert report.summary.endswith("It reached its deadline.")

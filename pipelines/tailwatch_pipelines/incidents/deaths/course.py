@@ -119,8 +119,13 @@ class Course:
 
     @cached_property
     def resumed(self) -> datetime | None:
+        sign = self._first_sign
+        # A timeout counts from when its call was queued, by one host's clock, so a last step may still follow that.
+        stopped = (sign + min(AT_ONCE, ((self._timed_out or sign) - sign) / 2)).timestamp()
         # Logs round their times to the second.
-        return next((moment(start) for start, _ in self._steps if start > self._first_sign.timestamp() + 1), None)
+        return next(
+            (moment(start) for start, end in self._steps if start > sign.timestamp() + 1 and end > stopped), None
+        )
 
     @cached_property
     def onset(self) -> Span:
