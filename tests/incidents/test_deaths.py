@@ -104,13 +104,13 @@ RAS = "  1 job process is considered dead (unreachable)\n  Process 903 on node 1
 @pytest.mark.parametrize(
     ("log", "syslog", "expected"),
     [
-        (ALL_BUT_5, "", ("hang", "unknown", "no", "restart", "n2")),
+        (ALL_BUT_5, "", ("hang", "unknown", "unknown", "restart", "n2")),
         (ALL_BUT_5, xid("n2", 1, 79) + xid("n0", 605, 119), ("hang", "gpu", "no", "drain", "n2")),
         (ALL, xid("n1", 6, 119), ("hang", "gpu", "no", "reset", "n1")),
         (ALL, xid("n1", -100, 119) + xid("n9", 0, 79) + xid("n1", 0, 31),
          ("hang", "unknown", "unknown", "restart", None)),
         (ALL + ABSENT, LINK_DOWN, ("hang", "unknown", "no", "restart", "n1")),
-        (ALL + RAS, "", ("hang", "unknown", "no", "restart", "n1")),
+        (ALL + RAS, "", ("hang", "unknown", "unknown", "restart", "n1")),
         (ALL_BUT_5 + timeouts([5], "BROADCAST"), "", ("hang", "program", "no", "fix_code", "n2")),
         ("[rank3]: RuntimeError: CUDA error: an illegal memory access\n" + exited(3, 1, 5), xid("n1", 1, 31),
          ("crash", "program", "no", "fix_code", "n1")),

@@ -262,17 +262,18 @@ class Causes:
 
     def _unexplained(self) -> FirstCause:
         """Nothing says why. The ranks may still say who."""
+        on_one_host = len(self.remains.hosts) == 1 and self.remains.stays.height
         if origins := self.still.origins:
             who = ranks_named(rank for stop in origins for rank in stop.ranks)
             who += f" on {listed(self._late_hosts)}" if self._late_hosts else ""
             step = f"Restart the job. Read the kernel log and the last lines of {who}; drain a host that does it again."
             found = FirstCause("unknown", "restart", f"a hang, waiting for {who}", "", step, self.still.confidence)
-            # A rank that entered may be cut off by a link. One that did not is stopped by something else.
-            found.network = "no" if all(stop.how in ("absent", "silent") for stop in origins) else "unknown"
+            # A link may cut off a rank that entered, or one of which nothing is known. It keeps none from entering.
+            found.network = "no" if on_one_host or all(stop.how == "absent" for stop in origins) else "unknown"
             return found
         headline = f"a {'hang' if self.still.end else 'crash'} whose origin is not known"
         found = FirstCause("unknown", "restart", headline, "", "Restart the job. Too little says why it stopped.", 0)
-        found.network = "no" if len(self.remains.hosts) == 1 and self.remains.stays.height else "unknown"
+        found.network = "no" if on_one_host else "unknown"
         for one in self.remains.of("unresponsive")[:1]:
             process = self._author(one)
             found.headline, found.culprits = f"a process on {process.host} that stopped answering", [process]
