@@ -120,6 +120,24 @@ def test_a_change_is_not_accused_where_an_untouched_job_slowed_alike(control, ca
     assert found[0].evidence[0].summary.startswith("Not accused: nccl changed") == (causes == ["unexplained"])
 
 
+@pytest.mark.parametrize(
+    ("own", "headline"),
+    [({"pause_rx_us": during(0, 0, 0)}, None), ({"pause_rx_us": during(600, 1500, 2e5)}, "(only a suspect)")],
+    ids=["never paused", "paused"],
+)
+def test_a_nic_that_reports_under_two_names_tells_whether_another_hosts_storm_reached_it(own, headline):
+    netdevs = [port(host, "eth2", 2400, every=30, **own) for host in PLACED["host"]]
+    devices = [port(host, "mlx5_0", 2400, every=30, tx_bytes=5e9) for host in PLACED["host"]]
+    storm = port("other", "eth2", 2400, every=30, pause_tx_us=during(600, 1500, 7e5), pause_rx_us=during(0, 0, 0))
+    records = {
+        "timings": log(2400, during(600, 1500, 3, 2)),
+        "placements": stack(PLACED, PLACED.head(1).with_columns(job=pl.lit("next"), host=pl.lit("other"))),
+        "ports": stack(*netdevs, *devices, storm),
+    }
+    (incident,) = incidents_of(records)
+    assert incident.summary.endswith(headline or "for no reason that the data shows")
+
+
 def test_a_job_born_in_a_storm_shows_it_by_speeding_up():
     ports = counters(1800, pause_tx_us=during(100, 900, 4e5))
     (incident,) = cluster(log(1800, during(0, 900, 3, 2), start=300), ports=ports)

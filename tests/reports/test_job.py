@@ -186,7 +186,7 @@ def test_a_log_in_another_time_zone_is_pointed_out(service):
     by_hand(service, placements=placed("7", "ab", 0, 900), timings=steps("7", 7200, 8100))
     report = report_of(service, "7")
     assert (report.network, report.hosts, report.not_seen[0].kind) == ("unknown", [], "no_overlap")
-    assert "2 h" in report.not_seen[0].message
+    assert "2 h" in report.not_seen[0].message and not report.restarts
 
 
 def test_a_cause_that_comes_back_is_named_once(service):
@@ -317,6 +317,14 @@ def test_what_still_slows_a_job_comes_before_a_costlier_fault_that_is_over(servi
     first, _, rest = report.summary.partition(" Before that, ")
     assert first.startswith("Job 8812 was still slow at 00:14:") and "it was not the network: a straggler" in first
     assert rest.startswith("a pause storm from node00")
+
+
+def test_a_port_that_may_be_off_its_path_is_not_accused_as_fact(service):
+    records, _ = simulated(Fault("link_errors", 400, 600, host=1, gpu=0, severity=0.9))
+    switches = records["ports"].filter(~pl.col("device").str.starts_with("node"))
+    report = reported(service, records, ports=switches, links=records["links"].clear())
+    assert report.summary.startswith("Job 8812 was slow, and it was probably the network: errors on leaf")
+    assert "(only a suspect)" in report.summary and report.culprit is None
 
 
 def test_a_fault_that_was_over_is_not_why_a_job_failed(service):

@@ -52,7 +52,8 @@ def of_condition(condition: Condition, job: Job, confidence: float) -> Explanati
         cause=condition.cause,
         key=condition.key,
         confidence=confidence,
-        headline=HEADLINES[condition.cause].format(_place(condition) or condition.signal),
+        headline=HEADLINES[condition.cause].format(_place(condition) or condition.signal)
+        + " (only a suspect)" * condition.is_suspect,
         culprits=culprits,
         path=path[:MOST_CULPRITS],
         evidence=[Evidence(summary=condition.summary), *gpu_health(condition.ranks[:1], job)],

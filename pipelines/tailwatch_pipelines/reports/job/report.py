@@ -20,6 +20,7 @@ def job_report(
 ) -> JobReport:
     """`span` is the attempt's, from where the telemetry begins, and up to the latest data while it runs."""
     judge = Judge(attempt, span, found, telemetry, limits)
+    misdated = list(judge.misdated(attempts))
     return JobReport(
         **dict(attempt),
         summary=sentences.summary(judge, attempts),
@@ -33,11 +34,12 @@ def job_report(
         incidents=judge.incidents,
         timeline=timeline_of(judge),
         ruled_out=judge.ruled_out(),
-        not_seen=[*judge.misdated(attempts), *judge.unheard(), *judge.not_seen()],
+        not_seen=[*misdated, *judge.unheard(), *judge.not_seen()],
         attempts=attempts,
         next_step=judge.next_step(),
         deaths=judge.deaths,
-        restarts=restarts(attempts, judge.deaths),
+        # One run by two clocks looks like two attempts.
+        restarts=restarts([] if misdated else attempts, judge.deaths),
         verdicts=list(found.verdicts),
         seen=[one for one in [judge.minutes, *judge.network_seen, *judge.gpus] if one.expected],
     )

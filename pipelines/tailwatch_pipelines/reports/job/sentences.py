@@ -42,12 +42,19 @@ def _finding(judge: Judge) -> str:
     blamed = BLAMED[judge.foremost_network]
     if judge.ending:
         return f"Job {judge.name} failed, {blamed}: {judge.ending.how}, and too little was left to say more."
+    if judge.foremost_network == "yes" and all(map(_is_only_suspected, judge.foremost)):
+        blamed = "and it was probably the network"
     if len({one.cause in NETWORK_CAUSES for one in judge.foremost}) > 1:
         blamed = "and it was partly the network"
     what: str = judge.state if judge.state in ("hung", "failed") else "was slow"
     if judge.state == "slow" and judge.slowdown_now:
         what = f"was still slow at {judge.last_step:%H:%M:%S} UTC (x{judge.slowdown_now:.2f})"
     return f"{job} {what}, {blamed}: {_costs(judge, judge.foremost)}."
+
+
+def _is_only_suspected(incident: Incident) -> bool:
+    """Retries that fail between two live hosts prove the network, whichever end is at fault."""
+    return not incident.deaths and any(one.role == "suspect" for one in incident.culprits[:1])
 
 
 def _costs(judge: Judge, incidents: Sequence[Incident]) -> str:
