@@ -123,7 +123,8 @@ def _can_meet(around: Surroundings, condition: Condition) -> bool:
 
 def _may_hold_back(around: Surroundings, condition: Condition) -> bool:
     """A flood may share a link with the job. Another host's storm or broken link shows as pauses of the job's NICs."""
-    by_host, is_silent = list(map(around.rows_on, around.job.hosts)), np.isnan(around.paused_gain).all(axis=1)
+    by_host = list(map(around.rows_on, around.job.hosts))
+    is_silent = np.asarray(np.isnan(around.paused_gain).all(axis=1))
     # A NIC may report twice, as an RDMA device and as a netdev, and only the netdev counts pauses.
     is_untold = condition.cause == "pfc_storm" and any(is_silent[rows].mean() > 0.5 for rows in by_host)
     if is_untold or condition.cause not in (*LINK_FAULTS, "pfc_storm"):
