@@ -13,7 +13,7 @@ from tailwatch.monitor.rollups import PORT_ROLLUPS
 from tailwatch.monitor.verdicts.plans import REGRESSIONS
 from tailwatch.service import Service
 from tailwatch.store.digests import Digests
-from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, span_of
+from tailwatch_pipelines.conditions.telemetry import Job, Telemetry
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, Span, floor_to, hull
 from tailwatch_pipelines.incidents.results import Diagnosis, Event, Incident
@@ -112,7 +112,7 @@ def unseen_steps(service: Service, attempt: Attempt) -> str | None:
     diagnosed = [Span(one.start, one.end or span.end) for one in incidents if attempt.job in one.jobs]
     steps = steps_seen(attempt.job, span, activity, diagnosed, service.settings.incidents)
     if not steps.gaps:
-        slower = [one for one in steps.slower if not span_of(one.start, one.end).overlaps(*diagnosed)]
+        slower = steps.slower_outside(diagnosed)
         return f"{slower_text(slower)}, with no cause found" if slower else None
     return f"lacks {duration_text(steps.unseen_seconds)} of steps" if steps.unseen_seconds else "has too few steps"
 

@@ -149,7 +149,7 @@ class Judge:
     @cached_property
     def unaccounted(self) -> list[Slowdown]:
         """Diagnosis lets these pass: they look like more work, or like a neighbour's share of a link."""
-        return [one for one in self.steps.slower if not span_of(one.start, one.end).overlaps(*self.slow_times)]
+        return self.steps.slower_outside(self.slow_times)
 
     @cached_property
     def doubts(self) -> list[Gap]:

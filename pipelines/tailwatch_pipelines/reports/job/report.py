@@ -21,9 +21,10 @@ def job_report(
     """`span` is the attempt's, from where the telemetry begins, and up to the latest data while it runs."""
     judge = Judge(attempt, span, found, telemetry, limits)
     misdated = list(judge.misdated(attempts))
+    warnings = [*misdated, *judge.unheard()]
     return JobReport(
         **dict(attempt),
-        summary=sentences.summary(judge, attempts),
+        summary=sentences.summary(judge, attempts, warnings),
         description=sentences.description(judge, len(attempts)),
         state=judge.state,
         network=judge.network,
@@ -34,7 +35,7 @@ def job_report(
         incidents=judge.incidents,
         timeline=timeline_of(judge),
         ruled_out=judge.ruled_out(),
-        not_seen=[*misdated, *judge.unheard(), *judge.not_seen()],
+        not_seen=[*warnings, *judge.not_seen()],
         attempts=attempts,
         next_step=judge.next_step(),
         deaths=judge.deaths,

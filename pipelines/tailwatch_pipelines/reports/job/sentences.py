@@ -10,6 +10,7 @@ from tailwatch_pipelines.reports.job.endings import further_costs
 from tailwatch_pipelines.reports.job.judgement import NETWORK_CAUSES, Judge, cause_text, ended_as
 from tailwatch_pipelines.reports.job.results import Attempt
 from tailwatch_pipelines.reports.job.visibility import slower_text
+from tailwatch_pipelines.reports.results import Gap
 from tailwatch_pipelines.seen import qualified
 from tailwatch_pipelines.wording import counted, figure, listed, period_text
 
@@ -20,10 +21,10 @@ BLAMED = {
 }
 
 
-def summary(judge: Judge, attempts: Sequence[Attempt]) -> str:
+def summary(judge: Judge, attempts: Sequence[Attempt], warnings: Sequence[Gap]) -> str:
     # What its good news rests on: the steps for "not slow", and the fabric for "not the network".
     basis = [*[judge.minutes] * (judge.state == "healthy"), *judge.network_seen * (judge.foremost_network == "no")]
-    return " ".join([qualified(_finding(judge), basis), *_remarks(judge, attempts)])
+    return " ".join([qualified(_finding(judge), basis), *_remarks(judge, attempts, warnings)])
 
 
 def _finding(judge: Judge) -> str:
@@ -70,7 +71,7 @@ def _costs(judge: Judge, incidents: Sequence[Incident]) -> str:
     return f"{causes}{total}{of_all}"
 
 
-def _remarks(judge: Judge, attempts: Sequence[Attempt]) -> Iterator[str]:
+def _remarks(judge: Judge, attempts: Sequence[Attempt], warnings: Sequence[Gap]) -> Iterator[str]:
     if further := [cost for death in judge.deaths[-1:] for cost in further_costs(death, Price.of(judge.limits))]:
         yield f"Beside that it lost {', and '.join(further)}."
     if earlier := judge.incidents[len(judge.foremost) :]:
@@ -79,7 +80,7 @@ def _remarks(judge: Judge, attempts: Sequence[Attempt]) -> Iterator[str]:
         yield f"It {slower_text(judge.unaccounted)}, which was not judged a fault."
     for verdict in [one for one in judge.found.verdicts if one.verdict == "regression"][-1:]:
         yield f"It got slower at {verdict.time:%H:%M} UTC, when {verdict.summary.partition(':')[0]}."
-    for gap in [*judge.misdated(attempts), *judge.unheard()]:
+    for gap in warnings:
         yield f"But {gap.message}."
     if how := STOPPED.get(judge.ended_as):
         yield f"It {how}."

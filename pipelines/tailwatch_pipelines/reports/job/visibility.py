@@ -46,6 +46,9 @@ class Steps:
     # The time after its start-up in which a slowdown would not have shown. None is all of it.
     unseen_seconds: float | None = None
 
+    def slower_outside(self, diagnosed: Sequence[Span]) -> list[Slowdown]:
+        return [one for one in self.slower if not span_of(one.start, one.end).overlaps(*diagnosed)]
+
     def minutes(self, span: Span) -> Seen:
         whole = max(round(span.seconds / 60), 1)
         lacking = whole if self.unseen_seconds is None else max(int(self.unseen_seconds / 60), bool(self.gaps))
@@ -100,13 +103,17 @@ def slower_text(stretches: Sequence[Slowdown]) -> str:
     return f"ran {rise:.0%} slower for {duration_text(sum(one.end - one.start for one in stretches))}"
 
 
+def _enough_seconds(span: Span) -> float:
+    """Counters have no increase in their first and last minute."""
+    return min(SEEN_SHARE * span.seconds, span.seconds - 120)
+
+
 def blind_links(job: Job, observed: pl.DataFrame, span: Span) -> dict[tuple[Port, ...], list[str]]:
     """The job's links that lack signals, by their near ends, and those signals.
 
     `observed` has, for each device and port, the seconds of `span` in which it reported each of LINK_SIGNALS.
     """
-    # Counters have no increase in their first and last minute.
-    least = max(min(SEEN_SHARE * span.seconds, span.seconds - 120), 1)
+    least = max(_enough_seconds(span), 1)
     lacking: dict[tuple[Port, ...], list[str]] = {}
     for signal in LINK_SIGNALS:
         reporting = set(observed.filter(pl.col(signal) >= least).select("device", "port").iter_rows())
@@ -118,7 +125,7 @@ def blind_links(job: Job, observed: pl.DataFrame, span: Span) -> dict[tuple[Port
 def late_counters(job: Job, observed: pl.DataFrame, span: Span) -> Iterator[Gap]:
     """Counters of all its hosts that cover only a part of its time are mostly those of other hours."""
     longest = observed.filter(pl.col("device").is_in(job.hosts)).select(pl.max_horizontal(*LINK_SIGNALS).max()).item()
-    if longest and longest < min(SEEN_SHARE * span.seconds, span.seconds - 120):
+    if longest and longest < _enough_seconds(span):
         message = f"its hosts' counters cover only {duration_text(longest)} of its {duration_text(span.seconds)}"
         yield Gap(kind="short_counters", message=message, fix=f"Give them for all its time. {LOCAL_TIME}")
 
