@@ -1,3 +1,4 @@
+import shutil
 import threading
 from contextlib import contextmanager
 from datetime import timedelta
@@ -31,9 +32,8 @@ expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="package")
-def cluster(tmp_path_factory):
-    """A simulated cluster, analysed: a storm that ended, and a bad rollout. Names hold markup."""
-    clock = SetClock()
+def cluster_folder(tmp_path_factory):
+    clock, folder = SetClock(), tmp_path_factory.mktemp("cluster")
     jobs = [Job(f"llm{MARKUP}", hosts=(0, 2), compute_seconds=1.0), Job("other", hosts=(1, 3), compute_seconds=1.0)]
     scenario = Scenario(
         Fabric(hosts=4, gpus_per_host=2, hosts_per_leaf=2),
@@ -45,9 +45,16 @@ def cluster(tmp_path_factory):
     devices = pl.col(r"^(host|device|a_device|b_device)$").replace({"node00": f"n{MARKUP}", "leaf00": f"l{MARKUP}"})
     records = {name: rows.with_columns(devices) for name, rows in Simulator(scenario).advance(SECONDS).items()}
     records["changes"] = records["changes"].with_columns(pl.col("scope").str.replace("node00", f"n{MARKUP}"))
-    with open_service(tmp_path_factory.mktemp("cluster"), clock, incidents=PRICE) as service:
+    with open_service(folder, clock, incidents=PRICE) as service:
         store_records(service, records)
         service.monitor.catch_up()
+    return folder
+
+
+@pytest.fixture
+def cluster(cluster_folder, tmp_path):
+    """A copy of a simulated cluster, analysed: a storm that ended, and a bad rollout. Names hold markup."""
+    with open_service(shutil.copytree(cluster_folder, tmp_path / "cluster"), SetClock(), incidents=PRICE) as service:
         yield service
 
 
@@ -69,22 +76,32 @@ def serve():
     return served
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture
 def site(cluster, serve):
     with serve(cluster) as url:
         yield url
 
 
+def open_fleet(folder):
+    return open_service(folder, SetClock(STOP + timedelta(minutes=15)), incidents=PRICE)
+
+
 @pytest.fixture(scope="package")
-def fleet(tmp_path_factory):
-    """A dead job, an experiment, and many made-up jobs and incidents. Tests may add to it."""
-    clock = SetClock(STOP + timedelta(minutes=15))
-    with open_service(tmp_path_factory.mktemp("fleet"), clock, incidents=PRICE) as service:
+def fleet_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    with open_fleet(folder) as service:
         fill(service)
+    return folder
+
+
+@pytest.fixture
+def fleet(fleet_folder, tmp_path):
+    """A copy of a dead job, an experiment, and many made-up jobs and incidents."""
+    with open_fleet(shutil.copytree(fleet_folder, tmp_path / "fleet")) as service:
         yield service
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture
 def fleet_site(fleet, serve):
     with serve(fleet) as url:
         yield url

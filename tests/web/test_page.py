@@ -9,7 +9,7 @@ from tests.support.service import open_service
 from tests.web.browsing import MARKUP, address, settled, visit
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def views(cluster):
     """Each view, and something that it must say."""
     results = cluster.store.results

@@ -20,16 +20,7 @@ from tests.web.fleet import DEAD_JOB, before, job_name
 
 @pytest.fixture
 def api(fleet):
-    yield client_of(fleet)
-    unhandle(fleet)
-
-
-def unhandle(service):
-    """Leave nothing acknowledged or silenced for the next test."""
-    results, ledger = service.store.results, Ledger(service.store)
-    results.delete("silences", [silence.id for silence in results.overlapping("silences", Silence)])
-    for alert in ledger.apply_silences():
-        ledger.acknowledge(alert.id, None)
+    return client_of(fleet)
 
 
 def alert_card(page, device):
@@ -146,8 +137,7 @@ def test_maintenance_shows_what_a_host_list_matches_before_it_is_saved(page, fle
     expect(alert_card(page, "node03")).to_contain_text("by maintenance on node[01-12]")
 
 
-def test_maintenance_on_all_hosts_of_a_rollout_silences_its_incident(page, cluster, site, request):
-    request.addfinalizer(lambda: unhandle(cluster))
+def test_maintenance_on_all_hosts_of_a_rollout_silences_its_incident(page, cluster, site):
 
     def plan(devices):
         page.get_by_role("button", name="Plan maintenance").click()

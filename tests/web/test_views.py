@@ -188,12 +188,11 @@ def test_events_and_bottlenecks_filter_by_their_address(page, site):
     assert "Nothing matches" in apply(page, state="input")
 
 
-def test_a_job_shows_its_own_part_of_a_shared_incident(page, fleet, fleet_site, request):
+def test_a_job_shows_its_own_part_of_a_shared_incident(page, fleet, fleet_site):
     shared = incident("shared", job_name(9), before(300), before(299), 7_200)
     shared.jobs.append("neighbour")
     shared.lost_gpu_seconds += shared.lost_gpu_seconds_by_job.setdefault("neighbour", 3_600)
     fleet.store.results.put("incidents", [shared])
-    request.addfinalizer(lambda: fleet.store.results.delete("incidents", ["shared"]))
     visit(page, f"{fleet_site}#/{address('jobs', job_name(9))}")
     assert "2 GPU-hours\n80.00 EUR" in page.locator("tr", has_text="neighbour").inner_text()
 
