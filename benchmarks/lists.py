@@ -1,4 +1,4 @@
-"""The page's lists on a store of 10,000 made-up incidents, with their alerts, and 1,000 jobs on 256 hosts.
+"""The page's lists on a store of 10,000 made-up incidents, with their alerts, 100,000 events and 1,000 jobs.
 
 Each incident holds three series of 120 points. A new process opens the store and asks each route five times. The first
 question of a kind reads every item of it. `lists=INCIDENTS,JOBS` takes other counts.
@@ -15,11 +15,11 @@ import polars as pl
 
 from benchmarks.measure import memory_mib, require, row, table
 from tailwatch.alerts.incidents import incident_alerts
-from tailwatch_pipelines.incidents.results import Evidence, Series
+from tailwatch_pipelines.incidents.results import Event, Evidence, Series
 from tests.support.service import SetClock, client_of, open_service, store_records
 from tests.web.fleet import incident
 
-RUNS, LIMIT_SECONDS, HOSTS = 5, 1, 256
+RUNS, LIMIT_SECONDS, HOSTS, EVENTS_EACH = 5, 1, 256, 10
 ROUTES = (
     "incidents?sort=urgent",
     "incidents?sort=oldest",
@@ -27,6 +27,8 @@ ROUTES = (
     "incidents?job=job7",
     "alerts?sort=urgent",
     "alerts?job=job7",
+    "events?sort=urgent",
+    "events?job=job7",
     "jobs?sort=cost",
     "jobs?device=node9&state=slow",
 )
@@ -53,6 +55,13 @@ def fill(service, incidents, jobs):
         batch = [_incident(n, n % jobs, starts[n % jobs]) for n in range(first, min(first + 500, incidents))]
         service.store.results.put("incidents", batch)
         service.store.results.put("alerts", incident_alerts(batch, [], ()))
+        service.store.results.put("events", [_event(one, n) for one in batch for n in range(EVENTS_EACH)])
+
+
+def _event(incident, number):
+    place = {"device": f"node{(8 * int(incident.jobs[0].removeprefix('job')) + number) % HOSTS}", "port": "mlx5_0"}
+    times = {"start": incident.start, "end": incident.end}
+    return Event(id=f"{incident.id}-{number}", kind="drops", summary="made up", **place, **times)
 
 
 def _incident(number, job, began):

@@ -16,6 +16,7 @@ from tailwatch.store.digests import Digests
 from tailwatch_pipelines.conditions.telemetry import Job, Telemetry
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, Span, floor_to, hull
+from tailwatch_pipelines.incidents.evidence import meets
 from tailwatch_pipelines.incidents.results import Diagnosis, Event, Incident
 from tailwatch_pipelines.incidents.review import telemetry_of
 from tailwatch_pipelines.records import REAL, SAMPLE_RECORDS, TEXT
@@ -31,6 +32,7 @@ from tailwatch_pipelines.signals.pace import RESTART_SECONDS, Activity, by_job
 from tailwatch_pipelines.wording import closest, duration_text, listed
 
 MOST_NAMED = 8
+_STORE = "the service's store"
 _STALLS = Digests(
     DIAGNOSES, Diagnosis, lambda one: one.kind in ("stall", "death") and (one.job, one.start, one.last_seen + INSTANT)
 )
@@ -55,6 +57,13 @@ def attempts(service: Service, name: str | None = None) -> list[Attempt]:
     return attempts_of(stays if name is None else stays.filter(job=name), pl.concat(progress, how="vertical_relaxed"))
 
 
+def known_attempts(service: Service, name: str, source: str = _STORE) -> list[Attempt]:
+    """`source` says where the store's rows came from, for the message about a job that is not there."""
+    if not (own := attempts(service, name)):
+        raise NoSuchJobError(_not_found(service, name, source))
+    return own
+
+
 def chosen(own: list[Attempt], number: int | None) -> Attempt:
     """Unless a number is given, the latest whose steps are known: a log that was given is the one asked about."""
     if number is None:
@@ -75,16 +84,21 @@ def devices_of(service: Service, attempt: Attempt) -> set[str] | None:
     return job.near if is_alone or (len(job.hosts) > 1 and job.hosts <= job.fabric.hosts) else None
 
 
+def events_met(service: Service, name: str) -> Iterator[Event]:
+    """Those on a job's GPUs and paths, in any of its attempts."""
+    for attempt in known_attempts(service, name):
+        job = placed(service, attempt)
+        yield from (one for one in service.store.results.overlapping(EVENTS, Event, attempt.span) if meets(one, job))
+
+
 def report_of(
     service: Service,
     name: str,
     number: int | None = None,
-    source: str = "the service's store",
+    source: str = _STORE,
     unread: Sequence[Gap] = (),
 ) -> JobReport:
-    """`source` says where the store's rows came from, for the message about a job that is not there."""
-    if not (own := attempts(service, name)):
-        raise NoSuchJobError(_not_found(service, name, source))
+    own = known_attempts(service, name, source)
     attempt, store, limits = chosen(own, number), service.store, service.settings.incidents
     telemetry = _telemetry(service, attempt)
     span, incidents, activity = _judged(service, attempt)

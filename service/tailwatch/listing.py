@@ -1,4 +1,4 @@
-"""Filtering, sorting and paging the lists of incidents, verdicts, alerts, silences and jobs, in one way."""
+"""Filtering, sorting and paging the lists of incidents, events, verdicts, alerts, silences and jobs, in one way."""
 
 import heapq
 import sys
@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from tailwatch.alerts.ledger import ALERTS, SILENCES
 from tailwatch.alerts.model import Alert, Silence
+from tailwatch.monitor.events import EVENTS
 from tailwatch.monitor.incidents import INCIDENTS
 from tailwatch.monitor.verdicts.plans import REGRESSIONS
 from tailwatch.store.cursors import cursor_after, position_of
@@ -16,7 +17,7 @@ from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.fabric.scopes import Names
 from tailwatch_pipelines.history import LATEST, Span
 from tailwatch_pipelines.incidents.losses import intervals_of
-from tailwatch_pipelines.incidents.results import Incident
+from tailwatch_pipelines.incidents.results import Event, Incident
 from tailwatch_pipelines.regressions.results import Regression
 
 Sort = Literal["newest", "oldest", "urgent", "cost"]
@@ -117,6 +118,17 @@ def _incident(incident: Incident) -> IncidentDigest:
     return IncidentDigest(entry, incident.model_copy(update=bare))
 
 
+def _event(event: Event) -> Entry:
+    passes = facets(
+        cause=event.kind,
+        state=("ended" if event.end else "open", "harmful" if event.harmful else "harmless"),
+        device=event.device,
+        port=event.port,
+        end=event.port and f"{event.device} {event.port}",
+    )
+    return Entry(event.id, event.start, event.end or LATEST, passes, 2 * (event.end is None) + event.harmful)
+
+
 def _alert(alert: Alert) -> Entry:
     is_unhandled = alert.firing and alert.live and not (alert.acknowledged or alert.silenced_by)
     passes = facets(
@@ -173,6 +185,7 @@ def silence_entries(
 
 
 INCIDENT_DIGESTS = Digests(INCIDENTS, Incident, _incident)
+EVENT_DIGESTS = Digests(EVENTS, Event, _event)
 ALERT_DIGESTS = Digests(ALERTS, Alert, _alert)
 SILENCE_DIGESTS = Digests(SILENCES, Silence, lambda silence: silence)
 VERDICT_DIGESTS = Digests(REGRESSIONS, Regression, _verdict)

@@ -14,7 +14,7 @@ from tailwatch_pipelines.conditions.events import Event
 from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, History, Span, extent_of, floor_to, hull
 from tailwatch_pipelines.records import ARRIVAL, PORT_KEY
 from tailwatch_pipelines.reports.parts.links import LEVELS_SCHEMA
-from tailwatch_pipelines.reports.parts.report import EVENT_KINDS, Evidence, parts_report
+from tailwatch_pipelines.reports.parts.report import WEAR_EVENTS, Evidence, parts_report
 from tailwatch_pipelines.reports.parts.results import DAY, Item, Parts
 from tailwatch_pipelines.reports.parts.spells import SPELLS_SCHEMA, WATCHED_BIN
 from tailwatch_pipelines.signals.gpus import STATES_SCHEMA
@@ -43,7 +43,7 @@ def parts_of(service: Service) -> Parts:
         *_ports(service, period),
         history.renamed(store.summaries.read(GPU_STATES, STATES_SCHEMA, period)).sort("time"),
         _logged_xids(history).filter((pl.col("time") >= period.start).fill_null(True)),
-        store.results.having(EVENTS, Event, period, "kind", EVENT_KINDS),
+        store.results.having(EVENTS, Event, period, "kind", WEAR_EVENTS),
         incidents,
         dict(sources.iter_rows()),
     )

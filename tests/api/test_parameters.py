@@ -18,6 +18,19 @@ def test_an_unknown_parameter_is_named_with_its_nearest_and_refused_on_request(c
     assert len(client.get("/api/v1/records/timings?strict=true&limit=5&from=0").json()["items"]) == 2
 
 
+def test_a_kind_that_no_event_has_is_named_too(client):
+    answer = client.get("/api/v1/events?kind=link_dwon")
+    assert answer.json()[FIELD] == [{"name": "kind", "value": "link_dwon", "nearest": "link_down"}]
+    assert answer.headers[HEADER] == "unknown kind 'link_dwon' (did you mean link_down?)"
+    statuses = [client.get(f"/api/v1/events?strict=1&kind={kind}").status_code for kind in ("x", "Link_Down", "")]
+    assert statuses == [422, 200, 200]
+
+
+def test_a_silences_preview_refuses_the_keys_that_adding_it_would(client):
+    assert client.post("/api/v1/silences/preview", json={"device": ["leaf1"]}).status_code == 422
+    assert client.post("/api/v1/silences/preview", json={"devices": ["leaf1"], "hours": 1}).is_success
+
+
 def test_what_grafana_and_influxdb_senders_add_is_no_mistake(client):
     assert HEADER not in client.get("/api/v1/series/sources?from=0&to=1").headers
     line = "ports,device=a,port=1 drops=1i 1800000000000000000"

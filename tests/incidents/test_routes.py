@@ -45,6 +45,20 @@ def test_an_incident_an_event_and_a_runbook_by_id(client):
     assert [client.get(f"/api/v1/{route}/none").status_code for route in ("incidents", "events")] == [404, 404]
 
 
+def test_a_jobs_events_are_those_on_its_gpus_and_paths(client):
+    assert [one["device"] for one in items(client, "events", job="job-0", kind="pause_storm")] == ["node02"]
+    assert items(client, "events", job="job-1", device="node02") == []
+    assert "was not found" in client.get("/api/v1/events?job=none").json()["detail"]
+
+
+def test_events_sort_and_count(client):
+    page = client.get("/api/v1/events?sort=oldest&count=true&device=NODE02").json()
+    starts = [one["start"] for one in page["items"]]
+    assert starts == sorted(starts) and page["total"] == len(starts) > 0
+    harmful, harmless = (items(client, "events", harmful=harmful) for harmful in (True, False))
+    assert harmful and harmless and len(harmful + harmless) == len(items(client, "events"))
+
+
 def test_idle_periods_add_up_to_the_incidents_and_have_a_price(client):
     def lost(**period):
         return sum(one["lost_gpu_seconds"] for one in items(client, "idle", **period))

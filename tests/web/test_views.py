@@ -17,7 +17,7 @@ def link(page, name):
 def apply(page, **fields):
     for label, value in fields.items():
         control = page.locator(f"main [name={label}]")
-        control.select_option(value) if label in ("state", "sort") else control.fill(value)
+        control.select_option(value) if control.evaluate("one => one.matches('select')") else control.fill(value)
     return follow(page, page.get_by_role("button", name="Apply"))
 
 
@@ -98,6 +98,25 @@ def test_findings_and_gaps_filter_by_device(page, fleet, fleet_site):
     assert gaps.count()
     apply(page, device="nosuchhost")
     assert not gaps.count()
+
+
+def test_findings_and_gaps_filter_by_job_and_cause_and_sort_and_page(page, fleet, fleet_site):
+    # Discovery sees every host on another port of its leaf than the plan says.
+    moved = pl.col("a_port").str.replace("swp", "swp1")
+    store_records(fleet, {"links": fleet.store.read("links").with_columns(moved, origin=pl.lit("seen"))})
+    pager, first = page.locator(".pager"), page.locator("main tbody tr").first
+    visit(page, f"{fleet_site}#/audit?sort=device")
+    assert f"25 of {JOBS}" in pager.inner_text() and "node01" in first.inner_text()
+    follow(page, link(page, "Next page"))
+    assert f"5 of {JOBS}" in pager.inner_text() and "node26" in first.inner_text()
+    apply(page, job=job_name(6))
+    assert "1 of 1" in pager.inner_text() and "node07" in first.inner_text()
+    assert "job nosuchjob was not found" in apply(page, job="nosuchjob") and not pager.count()
+
+    visit(page, f"{fleet_site}#/coverage")
+    kinds = set(page.locator("td .badge").all_inner_texts())
+    apply(page, cause=min(kinds))
+    assert set(page.locator("td .badge").all_inner_texts()) == {min(kinds)} != kinds
 
 
 def test_an_experiment_is_ranked_and_a_mistake_is_explained(page, fleet_site):
@@ -182,6 +201,9 @@ def test_events_and_bottlenecks_filter_by_their_address(page, site):
     kind = column(page, 3)[0]
     apply(page, device="", cause=kind)
     assert set(column(page, 3)) == {kind}
+    assert "did you mean pause_storm" in apply(page, cause="pause strom")
+    apply(page, cause="", state="", job=f"llm{MARKUP}", sort="oldest")
+    assert f"n{MARKUP} mlx5_0" in column(page, 2) and column(page, 4) == sorted(column(page, 4))
 
     text = visit(page, f"{site}#/{address('bottleneck', job=f'llm{MARKUP}')}")
     assert f"llm{MARKUP}" in text and "1 of 1" in text

@@ -1,10 +1,10 @@
-"""Query parameters that a route does not take. They are ignored and named, or refused if the request asks for that."""
+"""Query parameters, and values of them, that a route does not know. They are named, or refused on request."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import HTTPException, Query, Request
@@ -21,28 +21,39 @@ CUSTOMARY = {
 }
 
 
+def one_of(values: Sequence[str]) -> Any:
+    """A filter by one of these. Another value matches nothing, which would pass for good news if it were not named."""
+    return Query(examples=list(values))
+
+
 async def check_parameters(request: Request, strict: Annotated[bool, Query(include_in_schema=False)] = False) -> None:
     if not request.query_params:
         return
     route = request.scope["route"]
-    taken = {"strict", *_taken(route.dependant)}
-    taken.update(name for paths, names in CUSTOMARY.items() if route.path.startswith(paths) for name in names)
-    unknown = [
-        {"name": name[:LONGEST_NAME], "nearest": _nearest(name[:LONGEST_NAME], taken)}
-        for name in islice((name for name in request.query_params if name not in taken), MOST_NAMED)
-    ]
+    customary = (name for paths, names in CUSTOMARY.items() if route.path.startswith(paths) for name in names)
+    taken = dict.fromkeys(["strict", *customary]) | dict(_taken(route.dependant))
+    unknown = list(islice(_unknown(request.query_params, taken), MOST_NAMED))
     if unknown and strict:
         raise HTTPException(422, _sentence(unknown))
     request.scope[FIELD] = unknown
 
 
-def _taken(dependant: Dependant) -> Iterator[str]:
-    yield from (parameter.alias for parameter in dependant.query_params)
+def _unknown(given: Mapping[str, str], taken: Mapping[str, list[str] | None]) -> Iterator[dict[str, str | None]]:
+    for name, value in given.items():
+        if name not in taken:
+            yield {"name": name[:LONGEST_NAME], "nearest": _nearest(name[:LONGEST_NAME], taken)}
+        elif value and (values := taken[name]) and value.casefold() not in values:
+            yield {"name": name, "value": value[:LONGEST_NAME], "nearest": _nearest(value[:LONGEST_NAME], values)}
+
+
+def _taken(dependant: Dependant) -> Iterator[tuple[str, list[str] | None]]:
+    """Each parameter, with the values of `one_of`."""
+    yield from ((parameter.alias, parameter.field_info.examples) for parameter in dependant.query_params)
     for inner in dependant.dependencies:
         yield from _taken(inner)
 
 
-def _nearest(name: str, taken: set[str]) -> str | None:
+def _nearest(name: str, taken: Collection[str]) -> str | None:
     """One that was cut short, as `form` of `format`, is nearer than one that merely shares its letters, as `from`."""
     begun = [whole for whole in taken if name and whole.startswith(name.lower())]
     return next(iter(sorted(begun, key=len) or get_close_matches(name.lower(), taken, 1)), None)
@@ -51,7 +62,8 @@ def _nearest(name: str, taken: set[str]) -> str | None:
 def _sentence(unknown: list[dict[str, str | None]]) -> str:
     """Names are percent-encoded, so that any of them is safe in a header."""
     return "; ".join(
-        f"unknown parameter '{quote(one['name'] or '')}'" + f" (did you mean {one['nearest']}?)" * bool(one["nearest"])
+        f"unknown {one['name'] if 'value' in one else 'parameter'} '{quote(one.get('value', one['name']) or '')}'"
+        + f" (did you mean {one['nearest']}?)" * bool(one["nearest"])
         for one in unknown
     )
 

@@ -7,13 +7,16 @@ import polars as pl
 from tailwatch.monitor.tick import Tick
 from tailwatch_pipelines.conditions.events import PAST, Event, EventTracker
 from tailwatch_pipelines.conditions.fading import FADING
+from tailwatch_pipelines.conditions.registry import event_rules
 from tailwatch_pipelines.conditions.signs import SIGN_SCHEMA
+from tailwatch_pipelines.conditions.thresholds import EventThresholds
 from tailwatch_pipelines.history import HOUR, INSTANT, MINUTE, Span, merge_spans
 from tailwatch_pipelines.incidents.latencies import OVERLOAD
 from tailwatch_pipelines.records import RecordName
 from tailwatch_pipelines.signals.samples import LONGEST_GAP
 
 EVENTS = "events"
+EVENT_KINDS = sorted({FADING, OVERLOAD, *(name.partition("/")[0] for name in event_rules(EventThresholds()))})
 SIGNS: dict[RecordName, str] = {"ports": "port_signs", "gpus": "gpu_signs"}
 # An event's start and end may lie this long before the minutes that showed them.
 NOTICED_WITHIN = LONGEST_GAP + 2 * MINUTE

@@ -30,7 +30,7 @@ from tailwatch_pipelines.seen import Seen
 from tailwatch_pipelines.wording import duration_text, port_name
 
 THROTTLED = "gpu_throttled"
-EVENT_KINDS = (FADING, THROTTLED)
+WEAR_EVENTS = (FADING, THROTTLED)
 # A link that shows one of these and has also slowed a job is to be replaced.
 WEAR = {"rx_light", "tx_light", "corrections", "fading", "flaps", "errors", "fec_bin", "raw_ber", "effective_ber"}
 
@@ -45,7 +45,7 @@ class Evidence:
     gpu_states: pl.DataFrame
     # The kernel's XIDs: time, device, gpu, pci, xid. A log may lack the time or the device.
     logged_xids: pl.DataFrame
-    # Of EVENT_KINDS.
+    # Of WEAR_EVENTS.
     events: Sequence[Event]
     incidents: Sequence[Incident]
     # Each device's latest sample.

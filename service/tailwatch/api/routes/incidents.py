@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
-from tailwatch.api.dependencies import NOT_FOUND, Page, PagingDep, ServiceDep, SortingDep, SpanDep, or_404
-from tailwatch.listing import INCIDENT_DIGESTS, at_place, facets, matching
-from tailwatch.monitor.events import EVENTS
+from tailwatch.api.dependencies import NOT_FOUND, Page, ServiceDep, SortingDep, SpanDep, or_404
+from tailwatch.api.parameters import one_of
+from tailwatch.jobs import events_met
+from tailwatch.listing import EVENT_DIGESTS, INCIDENT_DIGESTS, at_place, facets, matching
+from tailwatch.monitor.events import EVENT_KINDS, EVENTS
 from tailwatch.monitor.incidents import INCIDENTS
 from tailwatch_pipelines.incidents.losses import Loss, losses
 from tailwatch_pipelines.incidents.results import Cause, Event, Incident
@@ -78,25 +80,22 @@ def runbook(cause: Cause) -> Runbook:
 def events(
     service: ServiceDep,
     span: SpanDep,
-    paging: PagingDep,
-    kind: str | None = None,
+    paging: SortingDep,
+    kind: Annotated[str | None, one_of(EVENT_KINDS)] = None,
     device: str | None = None,
     port: str | None = None,
     harmful: bool | None = None,
     state: Literal["open", "ended"] | None = None,
+    job: Annotated[str | None, Query(description="Only those on its GPUs and paths while it ran.")] = None,
 ) -> Page[Event]:
     """The events that were under way at some time between `from` and `to`."""
-
-    def keep(event: Event) -> bool:
-        return (
-            kind in (None, event.kind)
-            and device in (None, event.device)
-            and port in (None, event.port)
-            and harmful in (None, event.harmful)
-            and state in (None, "ended" if event.end else "open")
-        )
-
-    return paging.of(service, EVENTS, Event, span, keep)
+    harm = None if harmful is None else "harmful" if harmful else "harmless"
+    wanted = facets(cause=kind, state=(state, harm)) + at_place(device, port)
+    entries = matching(EVENT_DIGESTS.of(service.store.results), span, wanted)
+    if job:
+        met = {event.id for event in events_met(service, job)}
+        entries = [one for one in entries if one.id in met]
+    return paging.stored(service, EVENTS, Event, entries)
 
 
 @router.get("/api/v1/events/{id}", responses=NOT_FOUND)

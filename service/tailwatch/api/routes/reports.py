@@ -1,33 +1,47 @@
 """Reports on the fabric: coverage, audit, inventory, bottlenecks and acceptance."""
 
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, Query
 
 from tailwatch.api.dependencies import MAX_PAGE, ServiceDep, SpanDep
+from tailwatch.jobs import devices_of, known_attempts
 from tailwatch.reports import cluster_at, coverage_of, live_audit, period_or_recent
+from tailwatch.service import Service
 from tailwatch_pipelines.formats.times import parse_time
 from tailwatch_pipelines.reports.accept.criteria import parse_criteria
 from tailwatch_pipelines.reports.accept.report import accept
 from tailwatch_pipelines.reports.accept.results import AcceptanceReport
 from tailwatch_pipelines.reports.bottleneck.report import bottlenecks
-from tailwatch_pipelines.reports.results import AuditReport, BottleneckReport, Coverage, Drain, Inventory
+from tailwatch_pipelines.reports.results import AuditReport, BottleneckReport, Coverage, Drain, Finding, Gap, Inventory
 
 router = APIRouter(tags=["reports"])
 MAX_NAME = 500
+Row = TypeVar("Row", Gap, Finding)
+ForJob = Annotated[str | None, Query(description="List only what concerns its hosts and the switches between them.")]
 
 
 @router.get("/api/v1/coverage")
-def coverage(service: ServiceDep) -> Coverage:
+def coverage(service: ServiceDep, job: ForJob = None) -> Coverage:
     """What is and is not measured, mapped and in time, each gap with its fix."""
-    return coverage_of(service, live=True)
+    report = coverage_of(service, live=True)
+    return report.model_copy(update={"gaps": _concerning(service, job, report.gaps)})
 
 
 @router.get("/api/v1/audit")
-def audit(service: ServiceDep) -> AuditReport:
+def audit(service: ServiceDep, job: ForJob = None) -> AuditReport:
     """The present findings, each with its fix, and each leaf's oversubscription now and after a failure."""
-    return live_audit(service)
+    report = live_audit(service)
+    return report.model_copy(update={"findings": _concerning(service, job, report.findings)})
+
+
+def _concerning(service: Service, job: str | None, rows: list[Row]) -> list[Row]:
+    """A row that names no device concerns every job."""
+    if not job or (near := devices_of(service, known_attempts(service, job)[-1])) is None:
+        return rows
+    named = ({row.device, getattr(row, "peer_device", None), *row.devices} - {None} for row in rows)
+    return [row for row, devices in zip(rows, named, strict=True) if not devices or devices & near]
 
 
 async def _time(

@@ -5,7 +5,7 @@ import { rangeOf } from "./controls.js";
 import { badge, bar, bullets, card, emptyState, figures, h, heading, legend, listCard, table, ticked } from "./dom.js";
 import { MISSING, capitalised, counted, gbps, number, percent, period, ratio, words } from "./format.js";
 import { deviceLink, jobLink } from "./links.js";
-import { byDevice, listView, pageFrom, passes } from "./lists.js";
+import { listView, pageFrom, passes, presentList, presentReport } from "./lists.js";
 
 const SHARES = [
   ["compute", "Compute", "var(--series-0)"],
@@ -30,7 +30,7 @@ const gapCard = (gaps) =>
 
 export const coverage = {
   title: "Coverage",
-  load: () => get("coverage"),
+  load: (query) => presentReport("coverage", query),
   render: (report, query) => [
     heading("Coverage", subtitle("What is and is not measured, mapped and in time", report)),
     figures(
@@ -42,9 +42,17 @@ export const coverage = {
       { label: "Devices", value: number(report.devices) },
       { label: "Gaps", value: number(report.gaps.length), tone: report.gaps.length ? "warn" : "" },
     ),
-    report.gaps.length
-      ? byDevice("coverage", report.gaps, query, gapCard)
-      : card("Gaps", emptyState("No gaps", "Everything that the analyses use is arriving.")),
+    presentList(
+      {
+        view: "coverage",
+        rows: report.gaps,
+        problem: report.problem,
+        causeOf: (gap) => gap.kind,
+        draw: gapCard,
+        nothing: card("Gaps", emptyState("No gaps", "Everything that the analyses use is arriving.")),
+      },
+      query,
+    ),
     h(
       "div.columns",
       report.sampling.length > 0 &&
@@ -73,15 +81,15 @@ export const coverage = {
   ],
 };
 
-function findingCards(findings) {
+function findingCards(shown, all) {
   const titleOf = (finding) => finding.title || words(finding.check);
-  return [...new Set(findings.map(titleOf))].map((title) => {
-    const own = findings.filter((finding) => titleOf(finding) === title);
+  return [...new Set(shown.map(titleOf))].map((title) => {
+    const [own, alike] = [shown, all].map((findings) => findings.filter((finding) => titleOf(finding) === title));
     const head = h(
       "div.row",
       h("h2", capitalised(title)),
       badge(words(own[0].check), "warn"),
-      h("span.muted", counted(own.length, "finding")),
+      h("span.muted", own.length < alike.length && `${own.length} of `, counted(alike.length, "finding")),
     );
     return h("section.card.warn", { "data-key": title }, head, table(own, ["Finding and fix", withFix, "wide"]));
   });
@@ -103,7 +111,7 @@ function capacityTable(leaves) {
 
 export const audit = {
   title: "Audit",
-  load: () => get("audit"),
+  load: (query) => presentReport("audit", query),
   render: (report, query) => [
     heading("Audit", h("p.muted", "Is the fabric wired and set up as it was designed?")),
     report.links > 0 &&
@@ -113,14 +121,22 @@ export const audit = {
         { label: "Switches", value: number(report.switches) },
         { label: "Hosts", value: number(report.hosts) },
       ),
-    report.findings.length > 0 && byDevice("audit", report.findings, query, findingCards),
-    !report.findings.length &&
-      h(
-        "section.card",
-        report.links
-          ? emptyState("No findings", "Every check that had its data passed.")
-          : emptyState("The cabling is not known", "Send LLDP, `ibnetdiscover` output or a `links` file."),
-      ),
+    presentList(
+      {
+        view: "audit",
+        rows: report.findings,
+        problem: report.problem,
+        causeOf: (finding) => finding.check,
+        draw: (shown) => findingCards(shown, report.findings),
+        nothing: h(
+          "section.card",
+          report.links
+            ? emptyState("No findings", "Every check that had its data passed.")
+            : emptyState("The cabling is not known", "Send LLDP, `ibnetdiscover` output or a `links` file."),
+        ),
+      },
+      query,
+    ),
     report.leaves.length > 0 && card("Oversubscription", capacityTable(report.leaves)),
     listCard("Not checked", report.not_checked.map(capitalised)),
   ],

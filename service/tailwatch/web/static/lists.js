@@ -58,6 +58,8 @@ function filterForm({ view, filters = ["job", "device", "cause"], states, sorts,
 
 const isFiltered = (query) => FILTERS.some((name) => query[name]);
 
+const noMatch = () => emptyState("Nothing matches", "Names must be whole.");
+
 const pager = (view, query, page) =>
   h(
     "div.row.spread.pager",
@@ -69,13 +71,26 @@ const pager = (view, query, page) =>
     ),
   );
 
-/** The form and rows of a report on the present. A row that names no device concerns them all. */
-export function byDevice(view, rows, query, draw) {
-  const devicesOf = (row) => [row.device, row.peer_device, ...(row.devices ?? [])].filter(Boolean);
-  const wanted = rows.filter((row) => !devicesOf(row).length || passes(query.device, ...devicesOf(row)));
+const devicesOf = (row) => [row.device, row.peer_device, ...(row.devices ?? [])].filter(Boolean);
+const byDevice = (a, b) => (devicesOf(a)[0] ?? "").localeCompare(devicesOf(b)[0] ?? "", "en", { numeric: true });
+
+/** A report on the present, narrowed to the address's job. One that is not known leaves it whole, and says so. */
+export async function presentReport(view, { job }) {
+  const report = await orProblem(get(view, { job }));
+  return report.problem ? { ...(await get(view)), ...report } : report;
+}
+
+/** The form and rows of such a report. A row that names no device concerns them all. */
+export function presentList({ view, rows, problem, causeOf, draw, nothing }, query) {
+  if (!rows.length && !isFiltered(query)) return nothing;
+  const wanted = rows.filter(
+    (row) => passes(query.cause, causeOf(row)) && (!devicesOf(row).length || passes(query.device, ...devicesOf(row))),
+  );
+  const page = pageFrom(wanted, query, query.sort === "device" && byDevice);
+  const list = { view, sorts: { cause: "Cause", device: "Device" }, isPresent: true };
   return [
-    h("section.card", filterForm({ view, filters: ["device"], sorts: {}, isPresent: true }, null, query)),
-    wanted.length ? draw(wanted) : h("section.card", emptyState("Nothing matches", "Names must be whole.")),
+    h("section.card", filterForm(list, [...new Set(rows.map(causeOf))], query), problemText(problem)),
+    !problem && (page.items.length ? [draw(page.items), pager(view, query, page)] : h("section.card", noMatch())),
   ];
 }
 
@@ -88,7 +103,7 @@ export function listView(list) {
   function results(data, query) {
     if (data.page.items.length) return [draw(data), pager(view, query, data.page)];
     const isNarrowed = isFiltered(query) || query.cursor;
-    return h("section.card", isNarrowed ? emptyState("Nothing matches", "Names must be whole.") : nothing(data));
+    return h("section.card", isNarrowed ? noMatch() : nothing(data));
   }
   return {
     title,

@@ -50,16 +50,15 @@ export const verdictList = listView({
 export const eventList = listView({
   view: "events",
   title: "Events",
-  about: "Conditions on ports and GPUs, newest first, whether or not a job suffers. The cause is the kind of event.",
-  filters: ["device", "port", "cause"],
+  about: "Conditions on ports and GPUs, whether or not a job suffers. The cause is the kind of event.",
+  filters: ["job", "device", "port", "cause"],
   states: ["open", "ended", "harmful"],
-  sorts: { newest: "Newest" },
+  sorts: { ...BY_TIME, urgent: "Open first" },
   async fetch(query) {
     const { port, cause, state } = query;
     const kind = cause?.toLowerCase().replaceAll(" ", "_");
     const only = state === "harmful" ? { harmful: true } : { state };
-    const { from, to, device, cursor, limit } = pageQuery(query);
-    return { page: await get("events", { from, to, device, cursor, limit, port, kind, ...only }) };
+    return { page: await get("events", { ...pageQuery(query), port, kind, ...only, strict: true }) };
   },
   draw: ({ page }) => h("section.card", eventTable(page.items)),
   nothing: () => emptyState("No events", "They come from port counters and GPU samples."),
