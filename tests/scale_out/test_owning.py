@@ -239,6 +239,13 @@ def test_a_damaged_sealed_file_is_set_aside_and_is_no_outage(owner, archive, har
     assert loss.what.startswith(f"{first} cannot be read, so 10 rows of ports")
 
 
+def test_a_sealed_file_that_is_missing_from_the_archive_is_set_aside_too(owner, archive):
+    first, _ = two_sealed_hours(owner, archive)
+    bucket_of(archive).delete([first])
+    assert seconds_stored(owner) == [3600, 3601, LATER]
+    assert [loss.what.partition(",")[0] for loss in owner.store.damage.losses()] == [f"{first} cannot be read"]
+
+
 @pytest.mark.xdist_group("kafka")
 def test_an_outage_of_s3_sets_no_file_aside(tmp_path, s3, clock):
     archive = s3.options(timeout_seconds=1)

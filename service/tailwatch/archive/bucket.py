@@ -76,6 +76,15 @@ def prepare(bucket: Bucket) -> None:
         raise InputError(f"{bucket.url} ignores conditional writes (If-None-Match), without which rows could be lost")
 
 
+def read_whole(bucket: Bucket, name: str) -> bytes:
+    """Empty if the file is missing from an archive that is itself there."""
+    data = bucket.read(name)
+    # A lost mount looks like an empty folder, and a proxy may answer every request with a page of its own.
+    if b'"format"' not in (bucket.read(FORMAT_FILE) or b""):
+        raise ArchiveError(f"the archive at {bucket.url} cannot be used: it does not give {FORMAT_FILE}")
+    return data or b""
+
+
 def own_group(bucket: Bucket) -> str:
     """A prepared archive's consumer group, which is the same by whatever path the archive is reached."""
     if (marker := bucket.read(FORMAT_FILE)) is None:
@@ -138,8 +147,7 @@ class FolderBucket:
             yield rows
 
     def whole(self, name: str) -> bytes:
-        with self._reaching():
-            return self._files.whole(name)
+        return read_whole(self, name)
 
     def names(self, folder: str) -> list[str]:
         with self._reaching():

@@ -11,10 +11,11 @@ import polars as pl
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
+from tailwatch.archive.bucket import read_whole
 from tailwatch.errors import ArchiveError
 from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
-from tailwatch.store.files import FORMAT_FILE, scan_parquet
+from tailwatch.store.files import scan_parquet
 
 # Enough for a stray 503. Longer trouble is an outage, which the callers report and wait out.
 RETRIES = 2
@@ -88,12 +89,7 @@ class S3Bucket:
             yield scan_parquet([f"{self.url}/{name}" for name in names], schema, self._polars_options)
 
     def whole(self, name: str) -> bytes:
-        with self._reaching():
-            data = bytes(self._store.get(name).bytes())
-        # A proxy may answer every request with a page of its own, and call that success.
-        if b'"format"' not in (self.read(FORMAT_FILE) or b""):
-            raise ArchiveError(f"the archive at {self.url} cannot be used: the server does not give {FORMAT_FILE}")
-        return data
+        return read_whole(self, name)
 
     def names(self, folder: str) -> list[str]:
         return list(self.modified(folder))
