@@ -13,7 +13,8 @@ from tailwatch.monitor.monitor import Monitor
 from tailwatch.store.store import ARCHIVE_CLAIM, Store
 from tailwatch_pipelines.errors import InputError
 from tailwatch_pipelines.executor import Executor
-from tailwatch_pipelines.fabric.joined import JoinCache, JoinedHistory
+from tailwatch_pipelines.fabric.join_cache import JoinCache
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 
 if TYPE_CHECKING:
     from tailwatch.archive.owner import ArchiveOwner

@@ -5,7 +5,8 @@ import pytest
 
 from tailwatch_pipelines.fabric.cabling import cabling_at
 from tailwatch_pipelines.fabric.identity import IdentityOptions
-from tailwatch_pipelines.fabric.joined import JoinCache, JoinedHistory
+from tailwatch_pipelines.fabric.join_cache import JoinCache
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.history import FrameHistory
 from tailwatch_pipelines.records import LINKS

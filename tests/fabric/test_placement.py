@@ -3,7 +3,8 @@ import random
 import pytest
 
 from tailwatch_pipelines.fabric.identity import IdentityOptions
-from tailwatch_pipelines.fabric.joined import JoinCache, JoinedHistory
+from tailwatch_pipelines.fabric.join_cache import JoinCache
+from tailwatch_pipelines.fabric.joined import JoinedHistory
 from tailwatch_pipelines.fabric.placement import Tenancies, joined_up, tenancies
 from tailwatch_pipelines.history import Span
 from tests.reports.rows import at, history

@@ -45,6 +45,16 @@ CHECKS = (
 NO_GPU_COUNT = "the GPU count of {} is unknown, so its cost is in seconds of the whole job: send sacct's AllocTRES"
 
 
+def cleared_by_all(notes: Iterable[str], witnesses: Iterable[Iterable[str]]) -> list[str]:
+    """The notes whose cause every witness ruled out too, by itself or with the whole network."""
+    cleared = [{*map(subject_of, own), "coincidence"} for own in witnesses]
+    return [note for note in notes if all({subject_of(note), "the network"} & subjects for subjects in cleared)]
+
+
+def subject_of(note: str) -> str:
+    return note.partition(":")[0]
+
+
 def ranks_seen(around: Surroundings, during: Flags) -> list[Seen]:
     """One rank's log speaks for the steps of all, so it is not held against the job's size."""
     job = around.job

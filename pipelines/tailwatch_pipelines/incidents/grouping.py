@@ -5,6 +5,7 @@ from datetime import timedelta
 from itertools import count
 
 from tailwatch_pipelines.history import LATEST
+from tailwatch_pipelines.incidents.checks import cleared_by_all
 from tailwatch_pipelines.incidents.results import Diagnosis, Evidence, Explanation, Incident, Interval
 from tailwatch_pipelines.incidents.runbooks import RUNBOOKS, runbook_path
 from tailwatch_pipelines.incidents.thresholds import IncidentThresholds
@@ -158,7 +159,6 @@ def report(members: Group, id: str) -> Incident:
         *lead.evidence,
         *(one for other in witnesses[1:JOBS_WITH_EVIDENCE] for one in other.evidence[1 if other.key else 0 :]),
     ]
-    cleared = [{note.partition(":")[0] for note in one.ruled_out} | {"coincidence"} for one in witnesses]
     unknowns = [note for one in witnesses for note in [*one.not_checked, unseen(one.seen)] if note]
     return Incident(
         id=id,
@@ -177,9 +177,7 @@ def report(members: Group, id: str) -> Incident:
         culprits=lead.culprits,
         path=lead.path,
         evidence=list({one.summary: one for one in evidence}.values()),
-        ruled_out=[
-            note for note in lead.ruled_out if all({note.partition(":")[0], "the network"} & one for one in cleared)
-        ],
+        ruled_out=cleared_by_all(lead.ruled_out, (one.ruled_out for one in witnesses)),
         not_checked=list(dict.fromkeys(unknowns)),
         correlation=lead.correlation,
         last_seen=max(one.last_seen for one in clear),

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 
 import polars as pl
 
 from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, span_of
 from tailwatch_pipelines.history import MINUTE, Span, hull
-from tailwatch_pipelines.incidents.checks import CHECKS, NO_GPU_COUNT
+from tailwatch_pipelines.incidents.checks import CHECKS, NO_GPU_COUNT, cleared_by_all, subject_of
 from tailwatch_pipelines.incidents.evidence import meets
 from tailwatch_pipelines.incidents.losses import Price, losses, share_within
 from tailwatch_pipelines.incidents.results import Culprit, Death, Diagnosis, Event, Incident
@@ -226,14 +227,9 @@ class Judge:
 
     def ruled_out(self) -> list[str]:
         """A cause is ruled out only if it is for every incident."""
-        cleared = [{note.partition(":")[0] for note in one.ruled_out} | {"coincidence"} for one in self.incidents]
-        notes = {
-            note if kind == "coincidence" else kind: note
-            for incident in self.incidents
-            for note in incident.ruled_out
-            for kind in [note.partition(":")[0]]
-            if all({kind, "the network"} & kinds for kinds in cleared)
-        }
+        witnesses = [one.ruled_out for one in self.incidents]
+        shared = cleared_by_all(chain(*witnesses), witnesses)
+        notes = {note if subject_of(note) == "coincidence" else subject_of(note): note for note in shared}
         if not self.links and not self.network_gaps:
             notes["the network"] = "the network: it ran on one host, so its collectives crossed no link"
         elif self.state == "healthy" and self.network == "no":

@@ -40,8 +40,11 @@ def _concerning(service: Service, job: str | None, rows: list[Row]) -> list[Row]
     """A row that names no device concerns every job."""
     if not job or (near := devices_of(service, known_attempts(service, job)[-1])) is None:
         return rows
-    named = ({row.device, getattr(row, "peer_device", None), *row.devices} - {None} for row in rows)
-    return [row for row, devices in zip(rows, named, strict=True) if not devices or devices & near]
+    return [row for row in rows if not (named := _devices_named(row)) or named & near]
+
+
+def _devices_named(row: Gap | Finding) -> set[str]:
+    return set(filter(None, [row.device, row.peer_device if isinstance(row, Finding) else None, *row.devices]))
 
 
 async def _time(
