@@ -1,5 +1,6 @@
 """A period's goodput, from what a service's store keeps beyond its samples."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 import polars as pl
@@ -7,16 +8,19 @@ import polars as pl
 from tailwatch.monitor.feedback import corrected_incidents
 from tailwatch.monitor.progress import MARGIN, last_at_work, seen_at_work
 from tailwatch.monitor.rollups import GPU_STATES
+from tailwatch.monitor.verdicts.plans import REGRESSIONS
 from tailwatch.service import Service
 from tailwatch.store.store import Store
 from tailwatch_pipelines.errors import InputError
-from tailwatch_pipelines.history import ALWAYS, EARLIEST, INSTANT, LATEST, MINUTE, Span
+from tailwatch_pipelines.history import ALWAYS, EARLIEST, HOUR, INSTANT, LATEST, MINUTE, Span
+from tailwatch_pipelines.incidents.results import Incident
 from tailwatch_pipelines.records import INTEGER, TEXT
+from tailwatch_pipelines.regressions.results import Regression
 from tailwatch_pipelines.reports.goodput.report import Usage, goodput_report, period_before
 from tailwatch_pipelines.reports.goodput.results import Goodput
 from tailwatch_pipelines.seen import Seen
 from tailwatch_pipelines.signals.progress import SILENCE
-from tailwatch_pipelines.wording import moment
+from tailwatch_pipelines.wording import listed, moment
 
 USUAL_PERIOD = timedelta(days=30)
 MOST_JOBS = 1000
@@ -42,7 +46,24 @@ def goodput_of(service: Service, asked: Span = ALWAYS, most_jobs: int = MOST_JOB
         seen, expected = (round((until - span.start) / MINUTE) for until in (latest, span.end))
         report.seen.append(Seen(what="minutes of the period", seen=seen, expected=expected))
         report.notes.append(f"The data ends at {moment(latest)}. The rest of the period is not counted.")
+    if regressed := _uncharged(store, span, usage.incidents):
+        report.notes.append(
+            f"A regression slowed {listed(regressed)} without an incident, so that loss counts as productive. Its "
+            "verdict gives its size."
+        )
     return report
+
+
+def _uncharged(store: Store, span: Span, incidents: Sequence[Incident]) -> set[str]:
+    """The jobs that a change or shift of this period slowed, with no incident from about then."""
+    return {
+        job
+        for verdict in store.results.overlapping(REGRESSIONS, Regression, span)
+        for group in verdict.groups
+        if group.verdict == verdict.verdict == "regression"
+        for job in group.jobs
+        if not any(job in one.jobs and abs(one.start - verdict.time) < HOUR for one in incidents)
+    }
 
 
 def _latest(store: Store) -> datetime:

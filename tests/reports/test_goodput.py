@@ -14,6 +14,7 @@ from tailwatch_pipelines.fabric.placement import tenancies
 from tailwatch_pipelines.history import ALWAYS, Span
 from tailwatch_pipelines.incidents.results import Culprit, Death, Incident, Interval
 from tailwatch_pipelines.records import INTEGER, PLACEMENTS, TEXT
+from tailwatch_pipelines.regressions.results import Group, Regression
 from tailwatch_pipelines.reports.goodput.document import as_html, as_markdown
 from tailwatch_pipelines.reports.goodput.report import Usage, goodput_report, period_before
 from tailwatch_pipelines.signals.progress import MINUTES_SCHEMA
@@ -296,3 +297,15 @@ def test_full_goodput_says_what_it_does_not_rest_on(service):
     store_records(service, {"placements": placed([stay("a", "h", 0, 600, gpus=8)])})
     lacking = [str(one) for one in goodput_of(service, Span(at(0), at(3600))).seen if not one.whole]
     assert lacking == ["0 of 4,800 GPU-seconds", "10 of 60 minutes of the period"]
+
+
+def test_a_regression_that_no_incident_charged_is_named(service):
+    outcomes = {"quiet": "regression", "charged": "regression", "spared": "no_change"}
+    shape = {"op": "step", "bytes": None, "nranks": 8, "n_before": 9, "n_after": 9, "p50_ratio": 1.04}
+    groups = [Group(job=job, jobs=[job], verdict=outcome, **shape) for job, outcome in outcomes.items()]
+    store_records(service, {"placements": placed([stay(job, job, 0, 900, gpus=8) for job in outcomes])})
+    service.store.results.put("incidents", [incident("charged", 310, 900, 50, "change")])
+    verdict = Regression(id="v", time=at(300), change=None, verdict="regression", replicated=True, groups=groups)
+    service.store.results.put("regressions", [verdict])
+    assert "A regression slowed quiet without an incident" in goodput_of(service).notes[-1]
+    assert "regression" not in str(goodput_of(service, Span(at(0), at(200))).notes)

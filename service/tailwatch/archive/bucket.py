@@ -15,7 +15,7 @@ from tailwatch.errors import ArchiveError
 from tailwatch.extras import require_scale_extra
 from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
-from tailwatch.store.files import FORMAT_FILE, FileStore, LocalFiles, sync_folder
+from tailwatch.store.files import FORMAT_FILE, FileStore, LocalFiles, sync_folder, whole_in_archive
 from tailwatch_pipelines.errors import InputError
 
 FORMAT_VERSION = 1
@@ -74,15 +74,6 @@ def prepare(bucket: Bucket) -> None:
         bucket.create(FORMAT_FILE, marker)
     if bucket.create(FORMAT_FILE, marker):
         raise InputError(f"{bucket.url} ignores conditional writes (If-None-Match), without which rows could be lost")
-
-
-def read_whole(bucket: Bucket, name: str) -> bytes:
-    """Empty if the file is missing from an archive that is itself there."""
-    data = bucket.read(name)
-    # A lost mount looks like an empty folder, and a proxy may answer every request with a page of its own.
-    if b'"format"' not in (bucket.read(FORMAT_FILE) or b""):
-        raise ArchiveError(f"the archive at {bucket.url} cannot be used: it does not give {FORMAT_FILE}")
-    return data or b""
 
 
 def own_group(bucket: Bucket) -> str:
@@ -147,7 +138,7 @@ class FolderBucket:
             yield rows
 
     def whole(self, name: str) -> bytes:
-        return read_whole(self, name)
+        return whole_in_archive(self.url, self.read, name)
 
     def names(self, folder: str) -> list[str]:
         with self._reaching():

@@ -11,11 +11,10 @@ import polars as pl
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
-from tailwatch.archive.bucket import read_whole
 from tailwatch.errors import ArchiveError
 from tailwatch.options import ArchiveOptions
 from tailwatch.store.database import Schema
-from tailwatch.store.files import scan_parquet
+from tailwatch.store.files import scan_parquet, whole_in_archive
 
 # Enough for a stray 503. Longer trouble is an outage, which the callers report and wait out.
 RETRIES = 2
@@ -89,7 +88,7 @@ class S3Bucket:
             yield scan_parquet([f"{self.url}/{name}" for name in names], schema, self._polars_options)
 
     def whole(self, name: str) -> bytes:
-        return read_whole(self, name)
+        return whole_in_archive(self.url, self.read, name)
 
     def names(self, folder: str) -> list[str]:
         return list(self.modified(folder))

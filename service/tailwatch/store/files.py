@@ -8,6 +8,7 @@ from typing import BinaryIO, Protocol
 
 import polars as pl
 
+from tailwatch.errors import ArchiveError
 from tailwatch.store.database import Schema
 
 # Marks a place as an archive.
@@ -62,6 +63,15 @@ class LocalFiles:
     def delete(self, names: Sequence[str]) -> None:
         for name in names:
             (self.folder / name).unlink(missing_ok=True)
+
+
+def whole_in_archive(url: str, read: Callable[[str], bytes | None], name: str) -> bytes:
+    """Empty if the file is missing from an archive that is itself there."""
+    data = read(name)
+    # A lost mount looks like an empty folder, and a proxy may answer every request with a page of its own.
+    if b'"format"' not in (read(FORMAT_FILE) or b""):
+        raise ArchiveError(f"the archive at {url} cannot be used: it does not give {FORMAT_FILE}")
+    return data or b""
 
 
 def scan_parquet(
