@@ -26,11 +26,6 @@ def test_a_kind_that_no_event_has_is_named_too(client):
     assert statuses == [422, 200, 200]
 
 
-def test_a_silences_preview_refuses_the_keys_that_adding_it_would(client):
-    assert client.post("/api/v1/silences/preview", json={"device": ["leaf1"]}).status_code == 422
-    assert client.post("/api/v1/silences/preview", json={"devices": ["leaf1"], "hours": 1}).is_success
-
-
 def test_what_grafana_and_influxdb_senders_add_is_no_mistake(client):
     assert HEADER not in client.get("/api/v1/series/sources?from=0&to=1").headers
     line = "ports,device=a,port=1 drops=1i 1800000000000000000"

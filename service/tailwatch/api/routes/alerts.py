@@ -133,8 +133,8 @@ class Reach(BaseModel):
 
 
 @router.post("/api/v1/silences/preview")
-def preview_silence(service: ServiceDep, matchers: NewSilence) -> Reach:
-    """What this silence would cover now. Nothing is stored."""
+def preview_silence(service: ServiceDep, matchers: Matchers) -> Reach:
+    """What a silence with these matchers would cover now. Nothing is stored."""
     known, scopes = _known_names(service), [*matchers.devices, *matchers.jobs]
     return Reach(
         names=sorted(known.in_scope(*scopes), key=natural),
