@@ -8,6 +8,7 @@ import polars as pl
 
 from tailwatch_pipelines.conditions.surroundings import Cause, Rank, Surroundings
 from tailwatch_pipelines.conditions.telemetry import Job, span_of
+from tailwatch_pipelines.fabric.cabling import Port
 from tailwatch_pipelines.history import Span
 from tailwatch_pipelines.incidents.fit import Fit
 from tailwatch_pipelines.incidents.results import Explanation
@@ -104,8 +105,8 @@ def add_checks(
     explanation: Explanation, around: Surroundings, fit: Fit, during: Flags, transfers: Reals | None
 ) -> None:
     job, ruled_out, not_checked = around.job, explanation.ruled_out, explanation.not_checked
-    ranks, links = ranks_seen(around, during), links_seen(around, during)
-    explanation.seen = [*ranks, *gpus_seen(around, during), *links]
+    ranks = ranks_seen(around, during)
+    explanation.seen = [*ranks, *gpus_seen(around, during), *links_seen(around, during)]
     # In a ring, the ranks before a slow link finish early. So the fastest rank clears no port that fits the loss.
     kept_speed = not any(term.condition.ports and term.present[during].any() for term in fit.terms) and bool(
         transfers is not None and mean_of(transfers[during]) < METHOD.least_waiting / 2 * around.loss[during].mean()
@@ -115,7 +116,7 @@ def add_checks(
     else:
         not_checked += ["the network: transfers were as fast as before, but only some ranks were seen"] * kept_speed
         suspected = {one.cause for term in fit.terms for one in [term.condition, *term.rivals]}
-        _check_ports(explanation, around, during, suspected, has_silent_links=bool(unseen(links)))
+        _check_ports(explanation, around, during, suspected)
     ruled_out += [
         f"coincidence: {term.condition.summary}, but the loss did not come and go with it"
         for term in fit.rejected
@@ -133,16 +134,13 @@ def add_checks(
         not_checked.append(NO_GPU_COUNT.format(job.name))
 
 
-def _check_ports(
-    explanation: Explanation, around: Surroundings, during: Flags, suspected: set[Cause], *, has_silent_links: bool
-) -> None:
+def _check_ports(explanation: Explanation, around: Surroundings, during: Flags, suspected: set[Cause]) -> None:
     job, not_checked = around.job, explanation.not_checked
     devices = [device for device, _ in around.ports]
     near = np.array(
         [one in job.near if job.footprint.leaves else not around.is_foreign_host(one) for one in devices], np.bool_
     )
     not_checked += (spots := list(_blind_spots(around)))
-    blind = bool(spots) or has_silent_links
     stuck = job.ports.rows.filter(pl.col("saturated"), job.span.holds()).select("device", "port").unique().rows()
     if names := [port_name(port) for port in stuck if near[around.row_of[port]]]:
         not_checked.append(f"counters are stuck at their largest value on {listed(names)}: their rates are unknown")
@@ -150,19 +148,18 @@ def _check_ports(
     for check in CHECKS:
         known = np.logical_or.reduce([~np.isnan(around.port_values(name)) for name in check.signals])
         known &= (on_switches | check.shows_on_nics)[:, None]
-        measured = int((near & (known[:, during].mean(axis=1) > 0.5) & known[:, around.healthy].any(axis=1)).sum())
-        if not measured:
+        is_measured = near & (known[:, during].mean(axis=1) > 0.5) & known[:, around.healthy].any(axis=1)
+        if not (measured := {around.ports[row] for row in np.flatnonzero(is_measured)}):
             not_checked.append(f"{check.cause}: no {check.lacking} before and during the slowdown")
         elif check.cause not in suspected:
-            where = (
-                f"{measured:,} of the {near.sum():,} ports near the job"
-                if job.footprint.leaves
-                else f"{measured:,} ports"
-            )
-            note = (
-                f"{check.cause}: {check.clear} in step with the loss ({'but only ' if blind else ''}checked on {where})"
-            )
-            (not_checked if blind else explanation.ruled_out).append(note)
+            of_all = f" of the {near.sum():,} ports near the job" if job.footprint.leaves else " ports"
+            note = f"{check.cause}: {check.clear} in step with the loss (checked on {len(measured):,}{of_all})"
+            if unwatched := _unwatched(job, measured):
+                not_checked.append(f"{note}, but there were no {check.lacking} of {listed(unwatched)} then")
+            elif spots:
+                not_checked.append(f"{note}, but not all that it uses could be checked")
+            else:
+                explanation.ruled_out.append(note)
     if job.is_screened:
         not_checked.append("the job spans too many ports to read: only devices with events were compared with its loss")
     if not job.hosts:
@@ -171,6 +168,15 @@ def _check_ports(
         not_checked.append(
             "no cabling for the job's hosts: paths cannot be followed, so a switch port is only a suspect"
         )
+
+
+def _unwatched(job: Job, measured: set[Port]) -> list[str]:
+    """The job's links that are measured at neither end or, without cabling, its hosts with no such port."""
+    if job.is_screened:
+        return []
+    if job.footprint.leaves:
+        return [port_name(ends[0]) for ends in job.links if measured.isdisjoint(ends)]
+    return sorted(job.hosts - {device for device, _ in measured})
 
 
 def _blind_spots(around: Surroundings) -> Iterator[str]:
