@@ -106,6 +106,24 @@ def test_acknowledging_silences_it_there_without_resolving_it(make_bench, alertm
             assert (status["state"], len(status["silencedBy"])) == (state, state == "suppressed")
 
 
+def test_one_that_forgot_everything_gets_the_silence_before_the_alert(make_bench, alertmanager, monkeypatch):
+    port = free_port()
+    bench = on_the_real_clock(make_bench, port)
+    [alert] = bench.put("incidents", bench.incident())
+    client_of(bench.service).post(f"/api/v1/alerts/{alert.id}/acknowledge")
+    with alertmanager(port) as listed, sender_of(bench) as sender:
+        request, states = sender.request, set()
+
+        def watched(*arguments, **options):
+            answer = request(*arguments, **options)
+            states.update(each["status"]["state"] for each in real(listed()))
+            return answer
+
+        monkeypatch.setattr(sender, "request", watched)
+        sender.send()
+    assert states == {"suppressed"}
+
+
 def test_the_heartbeat_stops_while_the_service_is_failing(make_bench, alertmanager):
     port = free_port()
     bench = on_the_real_clock(make_bench, port)

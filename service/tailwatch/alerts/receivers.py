@@ -158,8 +158,13 @@ class AlertmanagerSender(Receiver):
             return
         alerts = [self._posted(current.get(id, notice.alert), notice, now) for id, notice in sent.items()]
         try:
-            self.request("POST", f"{self._api}/alerts", json=[*alerts, *([self._heartbeat(now)] if healthy else [])])
-            self._mirror_silences([current[id] for id in sorted(muted)], now)
+            try:
+                # First, or an Alertmanager that has forgotten them would page. Their failure holds no alert back.
+                needless = self._mirror_silences([current[id] for id in sorted(muted)], now)
+            finally:
+                self.request("POST", f"{self._api}/alerts", json=[*alerts, *[self._heartbeat(now)] * healthy])
+            for id in needless:
+                self.request("DELETE", f"{self._api}/silence/{id}")
         except DeliveryError as error:
             self._sent = None
             self.failed(error, now)
@@ -203,13 +208,16 @@ class AlertmanagerSender(Receiver):
             "generatorURL": f"{self._settings.url}/",
         }
 
-    def _mirror_silences(self, muted: Sequence[Alert], now: datetime) -> None:
-        """Silence muted alerts in Alertmanager too. If they were merely no longer sent, they would look resolved."""
-        wanted, covered = {alert.id for alert in muted}, set()
+    def _mirror_silences(self, muted: Sequence[Alert], now: datetime) -> list[str]:
+        """Silence muted alerts in Alertmanager too: if they were merely no longer sent, they would look resolved.
+
+        Returns the ids of the silences that are no longer needed.
+        """
+        wanted, covered, needless = {alert.id for alert in muted}, set(), []
         for silence in self._own_silences():
             ids = {matcher.value for matcher in silence.matchers if matcher.name == "alert_id"}
             if not ids & wanted:
-                self.request("DELETE", f"{self._api}/silence/{silence.id}")
+                needless.append(silence.id)
             elif silence.endsAt - now > SILENCE_LEASE / 2:
                 covered |= ids
         for alert in (alert for alert in muted if alert.id not in covered):
@@ -221,6 +229,7 @@ class AlertmanagerSender(Receiver):
                 "comment": f"{'Acknowledged' if alert.acknowledged else 'Silenced'} in Tailwatch: {alert.link}",
             }
             self.request("POST", f"{self._api}/silences", json=body)
+        return needless
 
     def _own_silences(self) -> list[_Silence]:
         try:
