@@ -1,4 +1,5 @@
 from tailwatch.store.journal import Place
+from tailwatch_pipelines.incidents.results import Hop
 from tests.alerts.bench import LINK, finding
 
 
@@ -46,6 +47,14 @@ def test_events_that_an_incident_accounts_for_have_no_alert_but_a_bystander_does
     bench.run(180, "leaf2")
     assert [notice.alert.places for notice in bench.notices()] == [[["node7", "leaf2"]], [["leaf9"]]]
     assert len(bench.alerts()) == 2
+
+
+def test_an_open_storm_accounts_for_switches_pauses_but_not_for_a_host_off_its_paths(bench):
+    bench.describe("links", LINK, LINK | {"a_port": "swp2", "b_device": "node2"})
+    bench.put("incidents", bench.incident(path=[Hop(device="leaf1", port="swp2", peer_device="node2", peer_port="1")]))
+    storms = [("leaf1", "swp9"), ("node1", "mlx5_0"), ("node2", "mlx5_0")]
+    alerts = bench.put("events", *(bench.event(*place, "pause_storm") for place in storms))
+    assert [alert.members for alert in alerts if alert.kind == "port"] == [["pause_storm-node1-mlx5_0"]]
 
 
 def test_a_link_that_stays_dead_after_its_incident_gets_an_alert_of_its_own(bench):

@@ -1,7 +1,7 @@
 """Alerts for harmful events on ports and GPUs that no incident accounts for, one for all that began together."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -28,6 +28,7 @@ class Surroundings:
 
     incidents: Sequence[Incident]
     peers: Mapping[End, End]
+    hosts: Set[str]
     # The time of each device's latest sample.
     heard: Mapping[str, datetime]
     watermark: datetime
@@ -103,7 +104,10 @@ def _explains(incident: Incident, event: Event, around: Surroundings) -> bool:
             return True
         if culprit.device in devices and (together or culprit.port is None):
             return True
-    return _is_symptom(event) and incident.cause not in HOST_CAUSES and event.start >= incident.start - slack
+    # A host forwards nothing, so off the incident's paths its pauses are a fault of its own.
+    on_path = any(event.device in (hop.device, hop.peer_device) for hop in incident.path)
+    passed_on = _is_symptom(event) and (on_path or event.device not in around.hosts)
+    return passed_on and incident.cause not in HOST_CAUSES and event.start >= incident.start - slack
 
 
 def _alert(id: str, group: _Group, around: Surroundings) -> Alert:

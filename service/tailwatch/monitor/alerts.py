@@ -224,6 +224,7 @@ def _revise_ports(tick: Tick, spans: Iterable[Span], orphans: Sequence[Alert]) -
     around = Surroundings(
         incidents=_results_in(tick, "incidents", Incident, during),
         peers=_peers(tick, list(events.values())),
+        hosts={one.device for one in events.values() if tick.history.fabric(one.start).is_host(one.device)},
         heard=_heard(tick, {event.device for event in events.values()}),
         watermark=tick.watermark,
         now=tick.now,
