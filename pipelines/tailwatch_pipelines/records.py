@@ -192,10 +192,12 @@ PLACEMENTS = Record(
         **dict.fromkeys(("rank", "nranks"), INTEGER),
         # Its source will send its end, so another job on its host does not end it.
         "polled": FLAG,
+        # A series vouches for it, so its end says only that no later sample did.
+        "sampled": FLAG,
     },
     required=("job", "host", "start"),
     time_column="start",
-    details=("gpus",),
+    details=("gpus", "sampled"),
 )
 LINKS = Record(
     "links",

@@ -65,6 +65,14 @@ def test_a_host_whose_job_goes_on_without_it_is_lost(bench):
     assert sorted(alert.members) == ["collectives/node2", "gpus/idle3", "gpus/node2"]
 
 
+@pytest.mark.parametrize("sampled", [True, False])
+def test_gpu_samples_that_stop_while_they_carry_a_jobs_label_are_lost(bench, sampled):
+    stay = {"job": "llm", "host": "node1", "gpu": 0, "start": bench.ago(60), "end": bench.ago(-210)}
+    bench.describe("placements", stay | {"sampled": sampled})
+    bench.run(150, "leaf1", gpus=["node1"])
+    assert [alert.members for alert in bench.run(240, "leaf1")] == [["gpus/node1"]] * sampled
+
+
 def test_messages_lost_to_kafkas_retention_fire_for_an_hour(bench):
     for partition in range(3):
         note = {"topic": "counters", "partition": partition, "messages": 1200, "time": bench.clock().isoformat()}

@@ -109,6 +109,15 @@ def test_an_old_hang_ends_where_its_data_ends(hung, tmp_path, later, is_closed):
     assert not any(one.live for one in alerts if one.kind == "incident")
 
 
+def test_a_hangs_cost_does_not_follow_other_sources_from_turn_to_turn(tmp_path):
+    with open_service(tmp_path, SetClock(at(1200))) as service:
+        feed(service, simulate(Fault("hang", 150, 9999, host=3), seconds=900)[1])
+        for seconds in range(930, 1100, 30):
+            far = {"time": [at(seconds)], "device": "far", "port": "1", "drops": 0}
+            (incident,) = feed(service, {"ports": pl.DataFrame(far)})
+    assert incident.end is None and at(880) < incident.last_seen <= at(900)
+
+
 def test_dumps_alone_are_those_of_the_job_that_is_asked_for(service, tmp_path):
     folder = dead.write(tmp_path / "in", {name: data for name, data in FILES.items() if "rank" in name})
     report = report_from(service, "77", None, [str(folder)], None)

@@ -4,6 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tailwatch_pipelines.formats import registry
+from tailwatch_pipelines.formats.base import Context
 from tests.incidents.clusters import at, during, gpu, incidents_of, links, origin, port, seconds_of, stack
 
 HOSTS = ["a", "b", "c", "d"]
@@ -212,6 +214,54 @@ def test_a_slowdown_ends_with_its_placement_though_no_sample_follows():
     timings = log(900, during(600, 9999, 3, 2))
     (running,), (ended,) = cluster(timings), cluster(timings, placements=PLACED.with_columns(end=at(905)))
     assert (running.end, seconds_of(ended.end)) == (None, pytest.approx(900, abs=4))
+
+
+def exported(until, labelled_until, util=lambda _: 100):
+    """What dcgm-exporter gives for the job's hosts."""
+    lines = [
+        f'DCGM_FI_DEV_GPU_UTIL{{gpu="0",Hostname="{host}"{label}}} {util(time)} {at(time).timestamp() * 1000:.0f}\n'
+        for time in range(0, until + 1, 30)
+        for host in HOSTS
+        for label in [',hpc_job="train"' * (time <= labelled_until)]
+    ]
+    return registry.decode("".join(lines).encode(), Context(at(until))).records
+
+
+@pytest.mark.parametrize(
+    ("steps_until", "exported_until", "labelled_until", "has_ended"),
+    [(900, 900, 900, False), (1300, 750, 750, False), (900, 1300, 900, True)],
+    ids=["all data stops", "the exporter stops", "the label goes"],
+)
+def test_a_label_that_stops_with_its_exporter_ends_no_slowdown(steps_until, exported_until, labelled_until, has_ended):
+    records = {"timings": log(steps_until, during(600, 9999, 3, 2)), "ports": port("far", "1", 1300, tx_bytes=1)}
+    (incident,) = incidents_of(records | exported(exported_until, labelled_until))
+    assert (incident.end is not None) == has_ended
+
+
+@pytest.mark.parametrize(("others_until", "has_ended"), [(960, False), (1300, True)])
+def test_pods_have_ended_only_if_others_are_still_listed(others_until, has_ended):
+    others = PLACED.head(1).with_columns(job=pl.lit("next"), host=pl.lit("far"), end=at(others_until))
+    pods = stack(PLACED.with_columns(end=at(960)), others).with_columns(sampled=True)
+    gpus = dcgm(1300, util=lambda *_: 1.0)
+    (incident,) = cluster(log(900, during(600, 9999, 3, 2)), placements=pods, gpus=gpus)
+    assert (incident.end is not None) == has_ended
+
+
+@pytest.mark.parametrize("cabling", [{}, {"links": STAR}], ids=["uncabled", "cabled"])
+@pytest.mark.parametrize("lacking", ["everything", "the pauses", "the slowdown"])
+def test_a_cause_is_not_ruled_out_while_one_host_lacks_its_counters(cabling, lacking):
+    ports = stack(*(port(host, "mlx5_0", 2400, every=30, tx_bytes=5e9, pause_tx_us=0) for host in HOSTS))
+    is_c = pl.col("device") == "c"
+    ports = {
+        "everything": ports.remove(is_c),
+        "the pauses": ports.with_columns(pl.when(~is_c).then("pause_tx_us")),
+        "the slowdown": ports.remove(is_c, pl.col("time").is_between(at(600), at(1500))),
+    }[lacking]
+    records = {"timings": log(2400, during(600, 1500, 3, 2)), "placements": PLACED, "ports": ports}
+    (incident,) = incidents_of(records | cabling)
+    (note,) = [note for note in incident.not_checked if note.startswith("pfc_storm")]
+    assert "no pause or transmit-wait counters of c " in note
+    assert [note.partition(":")[0] for note in incident.ruled_out] == ["congestion"] * (lacking == "the pauses")
 
 
 def test_a_job_that_is_fastest_in_its_first_steps_is_not_read_backwards():

@@ -12,7 +12,7 @@ HANDOVER = timedelta(minutes=1)
 STAY = ("job", "host", "gpu")
 # What a series vouches for, again with each sample: a GPU's job, or a pod that is still running.
 SAMPLED = pl.col("gpu").is_not_null() | (pl.col("end").is_not_null() & pl.col("state").is_null())
-_FACTS = ("gpus", "name", "state")
+_FACTS = ("gpus", "name", "state", "sampled")
 _NONE = PLACEMENTS.empty().select(*STAY, *_FACTS, "start", "end", until="end")
 _NO_PLACEMENTS = _NONE.with_columns(polled=pl.lit(None, FLAG))
 # Appending leaves a frame in chunks, and each chunk slows every later slice a little.
@@ -20,7 +20,9 @@ MOST_CHUNKS = 64
 
 
 class Tenancies:
-    """One row (job, host, gpu, gpus, name, state, start, end) for each unbroken stay of a real job, always with an end.
+    """One row (job, host, gpu, gpus, name, state, sampled, start, end) for each unbroken stay of a real job.
+
+    It always has an end. `sampled` stays true only where nothing but the end of its samples gave it that.
 
     A job sent first as running and then as finished has that end. An open placement that is not `polled` ends when
     another job is placed on its host or GPU. Rows are kept in the order of their ends, so adding or finding recent
@@ -83,7 +85,7 @@ def _closed(placements: pl.DataFrame) -> pl.DataFrame:
 
 def _handed_over(stays: pl.DataFrame, successors: pl.DataFrame) -> pl.DataFrame:
     """Add `end`: a stay gives way to the first one that starts on its GPU within its last HANDOVER."""
-    seat = pl.col("gpu").fill_null(-1)
+    seat, lapses = pl.col("gpu").fill_null(-1), pl.col("sampled").fill_null(False) & pl.col("state").is_null()
     starts = successors.select("host", seat=seat, successor="start").sort("successor")
     return (
         stays.with_columns(seat=seat, leaving=pl.max_horizontal("start", pl.col("until") - HANDOVER))
@@ -98,12 +100,18 @@ def _handed_over(stays: pl.DataFrame, successors: pl.DataFrame) -> pl.DataFrame:
             check_sortedness=False,
         )
         .with_columns(end=pl.min_horizontal("until", "successor"))
+        .with_columns(lapses & (pl.col("end") == pl.col("until")))
     )
 
 
 def tenancies(placements: pl.DataFrame) -> pl.DataFrame:
     """All at once. An analysis asks its history instead, which keeps them."""
     return Tenancies().extended(placements).during(ALWAYS)
+
+
+def given_up(stays: pl.DataFrame) -> datetime | None:
+    """When the last of a job's stays ends. None if only samples vouch for them, since those may merely have stopped."""
+    return None if stays["sampled"].all() else stays.select(pl.col("end").max()).item()
 
 
 def departed(running: pl.DataFrame, listed: pl.DataFrame) -> pl.DataFrame:
@@ -122,8 +130,8 @@ def _unbroken(held: pl.DataFrame) -> pl.DataFrame:
     """One row for each stretch of overlapping placements, which all have an end."""
     after_a_gap = (pl.col("start") > pl.col("end").cum_max().shift()).fill_null(True)
     visits = held.sort("start").with_columns(visit=after_a_gap.cum_sum().over(STAY))
-    last_state = pl.col("state").sort_by("end", "state").last()
-    stays = visits.group_by(*STAY, "visit").agg(pl.col("start").min(), pl.col("gpus", "name", "end").max(), last_state)
+    last = pl.col("state", "sampled").sort_by("end", "state").last()
+    stays = visits.group_by(*STAY, "visit").agg(pl.col("start").min(), pl.col("gpus", "name", "end").max(), last)
     return stays.drop("visit")
 
 

@@ -11,7 +11,8 @@ from tailwatch_pipelines.conditions import link_down, pauses
 from tailwatch_pipelines.conditions.origins import origins
 from tailwatch_pipelines.conditions.surroundings import Rank, Surroundings
 from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, moment, span_of
-from tailwatch_pipelines.history import INSTANT, Span
+from tailwatch_pipelines.fabric.placement import HANDOVER, given_up
+from tailwatch_pipelines.history import INSTANT, LATEST, Span
 from tailwatch_pipelines.incidents.checks import NO_GPU_COUNT, gpus_seen, links_seen
 from tailwatch_pipelines.incidents.evidence import MOST_CULPRITS, gpu_health, of_condition, rank_at, series_of
 from tailwatch_pipelines.incidents.results import Culprit, Diagnosis, Evidence, Explanation, Interval
@@ -229,17 +230,19 @@ def _next_collective(collectives: pl.DataFrame, who: Rank) -> str:
 
 
 def released_at(name: str, silent_since: datetime, until: datetime, telemetry: Telemetry) -> datetime | None:
-    """When a silent job was seen to be gone: its placement ended, or its GPUs went idle or to another job."""
+    """When a silent job was seen to be gone: its placement ended, or its GPUs went idle or lost its label."""
     recent = Span(silent_since - timedelta(seconds=BEFORE_SECONDS), silent_since)
     job = Job(telemetry, name, recent, recent)
-    ends = [end for end in job.stays["end"].sort().tail(1) if end <= until]
+    ends = [end for end in [given_up(job.stays) or _outlived(job)] if end and end <= until]
+    labelled_until = max(job.stays.drop_nulls("gpu")["end"], default=LATEST)
+    unlabelled = pl.col("job").is_null() & (pl.col("time") >= labelled_until)
     hosts = sorted(job.hosts)[:HOSTS_TO_WATCH]
     watched = pl.DataFrame(job.workers, {"host": pl.String, "used": pl.Int64}, orient="row")
     start, step = silent_since, timedelta(minutes=15)
     while hosts and start < min([until, *ends]):
         span = Span(start, (start + step).replace(second=0, microsecond=0))
         gpus = telemetry.read("gpus", span, ["time", "host", "gpu", "job", "util", "sm_active"], {"host": hosts})
-        gone = (pl.coalesce("util", "sm_active") <= IDLE_UTIL) | (pl.col("job") != name).fill_null(False)
+        gone = (pl.coalesce("util", "sm_active") <= IDLE_UTIL) | (pl.col("job") != name).fill_null(False) | unlabelled
         cells = (
             gpus.join(watched, on="host")
             .filter((pl.col("used") == pl.col("gpu")).fill_null(True))
@@ -257,6 +260,15 @@ def released_at(name: str, silent_since: datetime, until: datetime, telemetry: T
         )
         start, step = span.end, 2 * step
     return max(min(ends), silent_since) if ends and min(ends) <= until else None
+
+
+def _outlived(job: Job) -> datetime | None:
+    """When its pods were last listed, if others were listed after that. One exporter lists them all."""
+    pods = pl.col("sampled") & pl.col("gpu").is_null()
+    if (end := max(job.stays.filter(pods)["end"], default=None)) is None:
+        return None
+    later = job.telemetry.history.tenancies(Span(end + HANDOVER, LATEST)).filter(pods)
+    return end if later.height and job.name not in later["job"] else None
 
 
 def heard_until(name: str, began: datetime, known: datetime, telemetry: Telemetry) -> datetime:

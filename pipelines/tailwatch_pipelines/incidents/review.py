@@ -8,6 +8,7 @@ import numpy as np
 from tailwatch_pipelines.conditions.telemetry import Job, Telemetry, moment, span_of
 from tailwatch_pipelines.fabric.cabling import Port
 from tailwatch_pipelines.fabric.joined import JoinedHistory
+from tailwatch_pipelines.fabric.placement import given_up
 from tailwatch_pipelines.history import MINUTE, Span
 from tailwatch_pipelines.incidents import hangs, peers
 from tailwatch_pipelines.incidents.diagnosis import Context, diagnose
@@ -138,8 +139,8 @@ class Review:
             silent = moment(max(times[-1], since.timestamp()))
             grace = timedelta(seconds=self._limits.hang_seconds)
             # The scheduler may tell of the end before any later sample does.
-            ends = self._telemetry.history.tenancies(Span(diagnosis.start, since)).filter(job=job)["end"]
-            gone = (ends.len() > 0 and (ends <= silent + grace).all()) or (
+            left = given_up(self._telemetry.history.tenancies(Span(diagnosis.start, since)).filter(job=job))
+            gone = (left is not None and left <= silent + grace) or (
                 watermark - silent > grace and hangs.released_at(job, silent, watermark, self._telemetry) is not None
             )
             return diagnosis.model_copy(update={"end": since}) if gone else diagnosis
@@ -148,7 +149,8 @@ class Review:
 
     def _stall_so_far(self, stall: Diagnosis, resumed: datetime | None) -> Diagnosis:
         job, start, telemetry = stall.job, stall.start, self._telemetry
-        heard = hangs.heard_until(job, start, stall.last_seen, telemetry)
+        # `last_seen` may itself be a scrape ahead of its hosts, and must not carry the next turn further.
+        heard = hangs.heard_until(job, start, max(start, stall.last_seen - MINUTE), telemetry)
         lost_at = heard + hangs.LOST_AFTER
         resumed = resumed if resumed and resumed <= lost_at else None
         end = hangs.released_at(job, start, resumed or min(telemetry.watermark, lost_at), telemetry) or resumed

@@ -120,7 +120,8 @@ def finished(silent: pl.DataFrame, sources: pl.DataFrame, tenancies: pl.DataFram
     """The silent sources that may have stopped because their job did.
 
     A job's own records are missed only while it is placed on the host and its other hosts go on. GPU samples are
-    missed unless they stopped with a job. Port counters never depend on one.
+    missed unless they stopped with a job, which a label that stops with them does not show. Port counters
+    never depend on one.
     """
     stopped, placed = pl.col("latest"), tenancies.rename({"host": "device"})
     of_jobs = pl.col("record").is_in(["collectives", "timings", "latencies"])
@@ -133,7 +134,8 @@ def finished(silent: pl.DataFrame, sources: pl.DataFrame, tenancies: pl.DataFram
     with_records = silent.join(job_stops, on="device").filter((pl.col("job_stopped") - stopped).abs() <= slack)
     with_a_job = pl.concat([held.filter(pl.col("end") <= stopped + slack).select(KEY), with_records.select(KEY)])
     excused = pl.concat([silent.filter(of_jobs).select(KEY), with_a_job.filter(record="gpus")])
-    return excused.join(missed, on=KEY, how="anti").unique()
+    still_labelled = held.filter("sampled", pl.col("end") > stopped, record="gpus")
+    return excused.join(missed, on=KEY, how="anti").join(still_labelled, on=KEY, how="anti").unique()
 
 
 class KafkaLoss(BaseModel):

@@ -188,4 +188,4 @@ def _placements(rows: pl.DataFrame, context: Context) -> pl.DataFrame:
     state = pl.col("phase").replace_strict(_STATES, default=None, return_dtype=TEXT)
     placed = ended.with_columns(job=job, name=job, state=state, end=pl.col("last") + hold)
     by_host = placed.group_by("job", "host", "start", "end", "name").agg(pl.col("gpus").sum(), pl.col("state").max())
-    return PLACEMENTS.conform(by_host.sort("start", "job", "host"))
+    return PLACEMENTS.conform(by_host.with_columns(sampled=True).sort("start", "job", "host"))

@@ -302,7 +302,7 @@ def _placements(gpus: pl.DataFrame, hold: timedelta) -> pl.DataFrame:
     stretches = seen.group_by(
         *key, (time.diff() > hold).fill_null(False).cum_sum().alias("stretch"), maintain_order=True
     )
-    return PLACEMENTS.conform(stretches.agg(start=time.min(), end=time.max() + hold).collect())
+    return PLACEMENTS.conform(stretches.agg(start=time.min(), end=time.max() + hold, sampled=True).collect())
 
 
 def _settings_seen(

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from tailwatch_pipelines.conditions.changes import changes_for
 from tailwatch_pipelines.conditions.telemetry import moment
+from tailwatch_pipelines.fabric.placement import given_up
 from tailwatch_pipelines.history import MINUTE
 from tailwatch_pipelines.incidents.evidence import change_text
 from tailwatch_pipelines.incidents.results import Incident
@@ -33,11 +34,8 @@ def _entries(judge: Judge) -> Iterator[Entry]:
         yield Entry(time=seen.end, kind="job", summary="its last progress is seen")
     if judge.allocation and judge.attempt.end:
         how = "finished" if judge.ended_as == COMPLETED else STOPPED.get(judge.ended_as)
-        yield Entry(
-            time=judge.allocation.end,
-            kind="job",
-            summary=f"{how} and gave up its hosts" if how else "gave up its hosts",
-        )
+        left = "gave up its hosts" if given_up(judge.job.stays) else "is no longer named by any label or pod"
+        yield Entry(time=judge.allocation.end, kind="job", summary=f"{how} and {left}" if how else left)
     for incident in (one for one in judge.incidents if not one.deaths):
         yield from _incident_entries(judge, incident)
     for one in judge.unaccounted:
