@@ -262,6 +262,38 @@ def test_a_death_counts_unless_it_is_the_programs_own(service, blame, verdict):
     assert (result.verdict, accept(result, Settings().regressions)) == (verdict, verdict)
 
 
+@pytest.mark.parametrize(
+    ("heard_until", "stay", "now", "verdict"),
+    [
+        (10, {}, 12, "inconclusive"),
+        (12, {}, 20, "inconclusive"),
+        (10, {"end": at(10)}, 20, "no_change"),
+        (12, {"end": at(25), "state": "COMPLETED"}, 20, "no_change"),
+        (3, {}, 20, "no_change"),
+        (19, {}, 20, "no_change"),
+    ],
+    ids=["at once", "later", "ended", "finishing", "idle before", "lagging"],
+)
+def test_nothing_passes_while_a_placed_job_in_the_scope_has_fallen_silent(service, heard_until, stay, now, verdict):
+    placed = records(placements=[{"job": "z", "host": "h2", "start": at(0), **stay}])
+    jobs = job("a", "h1", 0, now), job("z", "h2", 0, heard_until)
+    [result] = announced(analysed(service, change(10, "h[1-2]"), placed, *jobs))
+    assert (result.verdict, accept(result, Settings().regressions)) == (verdict, verdict)
+    assert ("job z has sent nothing since" in result.summary) == (verdict == "inconclusive")
+
+
+@pytest.mark.parametrize(("exported_until", "verdict"), [(10, "inconclusive"), (20, "no_change")])
+def test_a_job_whose_label_stopped_with_its_host_has_not_ended(service, exported_until, verdict):
+    labelled = records(
+        placements=[{"job": "z", "host": "h2", "gpu": 0, "start": at(0), "end": at(11), "sampled": True}],
+        gpus=[{"time": at(exported_until), "host": "h2", "gpu": 0, "util": 0.0}],
+    )
+    [result] = announced(
+        analysed(service, change(10, "h[1-2]"), labelled, job("a", "h1", 0, 20), job("z", "h2", 0, 10))
+    )
+    assert result.verdict == verdict
+
+
 def test_nothing_passes_while_the_canary_is_stopped(service):
     service.store.results.put("incidents", [incident(14.5, None, "a", "link_down")])
     [result] = analysed(service, change(10, "h1"), job("a", "h1", 0, 14), job("b", "h2", 0, 20))

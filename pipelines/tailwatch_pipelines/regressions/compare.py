@@ -58,7 +58,7 @@ def compare(
     if old["latencies"].height or new["latencies"].height:
         served = Periods(*(increases(side["latencies"], timedelta.max, lone_too=True) for side in sides))
         findings.append(judge_latencies(served, thresholds))
-    findings = failures.withheld(findings, failures.survivors(*map(_work, sides)))
+    findings = failures.withheld(findings, failures.survivors(*map(_work, sides)), failures.failed_text)
     return conclude(findings, _differences(old, new), changed=new_values(old["settings"], new["settings"]))
 
 

@@ -1,8 +1,9 @@
-"""Work that failed after a change. It leaves no durations to compare, so what survived cannot speak for it."""
+"""Work that failed or fell silent after a change. It leaves no durations, so what survived cannot speak for it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import polars as pl
@@ -21,6 +22,8 @@ Kind = Literal["hardware", "unknown"]
 STATES: dict[str, Kind] = {state: "hardware" if state in HOST_FAILURES else "unknown" for state in FAILURES}
 # Failures are ordinary if their earlier rate would bring as many at least this often.
 ORDINARY_CHANCE = 0.1
+# A job may be silent for this long, or for this many times its longest earlier rest.
+PATIENCE, MISSED_RESTS = timedelta(minutes=5), 3
 
 
 class Work(NamedTuple):
@@ -78,11 +81,19 @@ def any_failure(stays: pl.DataFrame, deaths: Iterable[Death], since: datetime) -
     return bool(failed.height) or any(death.start >= since for death in deaths)
 
 
-def withheld(findings: Sequence[Finding], jobs: Seen | None) -> list[Finding]:
-    """Nothing passes beside failed `jobs`."""
+def fell_silent(minutes: Sequence[datetime], switched: datetime, until: datetime) -> bool:
+    """Whether a job with data in these minutes was heard up to its switch-over, and has been overdue since."""
+    rests = max((later - earlier - MINUTE for earlier, later in pairwise(minutes)), default=timedelta())
+    last, usual = minutes[-1] + MINUTE, MISSED_RESTS * rests
+    overdue = until - last > max(usual, min(PATIENCE, (until - switched) / 2), timedelta())
+    return overdue and switched < until and switched - last < max(usual, PATIENCE)
+
+
+def withheld(findings: Sequence[Finding], jobs: Seen | None, text: Callable[[Seen], str]) -> list[Finding]:
+    """Nothing passes beside failed or silent `jobs`."""
     if jobs is None or jobs.whole:
         return list(findings)
-    said = [failed_text(jobs)]
+    said = [text(jobs)]
     return [*(one.withheld(said) for one in findings), Finding("inconclusive", [], said, seen=[jobs])]
 
 
@@ -95,9 +106,16 @@ def so_far(stays: pl.DataFrame, latest: datetime) -> pl.DataFrame:
 
 
 def failed_text(jobs: Seen) -> str:
+    return f"Work in the scope failed after the change, more often than before it: {_names(jobs)}."
+
+
+def silent_text(jobs: Seen) -> str:
+    return f"Work in the scope fell silent after the change, though it still holds its hosts: {_names(jobs)}."
+
+
+def _names(jobs: Seen) -> str:
     more = jobs.expected - jobs.seen - len(named := jobs.missing[:3])
-    names = "; ".join([*(f"job {one}" for one in named), *[f"and {more:,} more"] * bool(more)])
-    return f"Work in the scope failed after the change, more often than before it: {names}."
+    return "; ".join([*(f"job {one}" for one in named), *[f"and {more:,} more"] * bool(more)])
 
 
 def _on(hosts: frozenset[str]) -> str:

@@ -16,6 +16,7 @@ from tailwatch_pipelines.fabric.model import Fabric
 from tailwatch_pipelines.fabric.scopes import Names
 from tailwatch_pipelines.history import EARLIEST, MINUTE, Span, floor_to, merge_spans
 from tailwatch_pipelines.incidents.results import Incident
+from tailwatch_pipelines.job_states import COMPLETED
 from tailwatch_pipelines.records import TEXT, TIME
 from tailwatch_pipelines.regressions import differences, failures, samples
 from tailwatch_pipelines.regressions.combinations import in_force, judge_crossed_runs, with_conditions
@@ -103,6 +104,15 @@ class Evidence:
         sampled = [failures.Work(cohorts[number], ran[number]) for number in ran.keys() & cohorts.keys()]
         return failures.work_of(failures.so_far(stays, self.store.watermark() or self.store.clock()), deaths, sampled)
 
+    def still_placed(self, span: Span) -> dict[str, datetime]:
+        """Since when each job has held its hosts at the span's end. A label that stopped with its host still holds."""
+        senders = self.history.renamed(self.store.sources.frame().filter(record="gpus"))
+        heard = senders.group_by(host="device").agg(pl.col("latest").max())
+        stays, end = self.history.tenancies(span).join(heard, on="host", how="left"), pl.col("end")
+        holds = (end >= span.end) | (pl.col("sampled") & (pl.col("latest") < end))
+        held = stays.filter(holds, pl.col("state").ne_missing(COMPLETED))
+        return dict(held.group_by("job").agg(pl.col("start").min()).iter_rows())
+
     def runs(self, span: Span) -> pl.DataFrame:
         return self.store.summaries.read(summaries.RUNS, summaries.RUNS_SCHEMA, span)
 
@@ -122,6 +132,7 @@ class Evidence:
         changed: Mapping[str, str] | None = None,
         wanted: Collection[Outcome] = PRECEDENCE,
         failed: Seen | None = None,
+        silent: Seen | None = None,
     ) -> Verdict:
         """Listing what else differs means reading counters, so only the `wanted` outcomes get that."""
         findings, found = [], []
@@ -145,7 +156,8 @@ class Evidence:
             findings.append(judge_crossed_runs(runs, (old, new), self.thresholds))
             found += differences.setting_differences(old, new) + differences.algorithm_differences(*runs)
             found += differences.placement_differences(*(self.run_hosts(side)["host"].to_list() for side in runs))
-        findings = failures.withheld(findings, failed)
+        findings = failures.withheld(findings, silent, failures.silent_text)
+        findings = failures.withheld(findings, failed, failures.failed_text)
         verdict = conclude(findings, found, [*notes, *(one.summary for one in selection.confounders)], changed)
         if verdict.verdict == "regression":
             tangled = (one.summary for one in selection.confounders if not one.separated)

@@ -1,5 +1,6 @@
 """What a change's verdict is to be drawn from, worked out without reading any samples."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -19,6 +20,7 @@ from tailwatch_pipelines.regressions.handover import Handover, handover
 from tailwatch_pipelines.regressions.results import Change
 from tailwatch_pipelines.regressions.windows import INCIDENT_SLACK, NO_FAULT, Selection, Sides
 from tailwatch_pipelines.seen import Seen
+from tailwatch_pipelines.wording import moment
 
 REGRESSIONS, WATCHES = "regressions", "verdict_watches"
 # A shift lists the nearest few changes within this time.
@@ -122,6 +124,23 @@ class Plan:
             [(work[w.cohort], Span(exposures[w.cohort].first, w.end)) for w in chosen.changed("after")],
         )
         return None if jobs.whole else jobs
+
+    @cached_property
+    def silent(self) -> Seen | None:
+        """The jobs in scope, where some are still placed but stopped sending, while others went on."""
+        if not self.announced or not (before := self._sides.before) or not (after := self._sides.after):
+            return None
+        store, since = self.evidence.store, Span(before.start, self._reach(self.change).end)
+        ran, own = summaries.cohort_spans(store, since), defaultdict(list)
+        for number in ran.keys() & self._exposures.keys():
+            own[self.fleet.cohorts[number].job].append(number)
+        placed, quiet = self.evidence.still_placed(Span(before.start, after.end)), {}
+        for job in sorted(placed.keys() & own.keys()):
+            last, switched = max(ran[n].end for n in own[job]), min(self._exposures[n].first for n in own[job])
+            is_behind = placed[job] < last < after.end
+            if is_behind and failures.fell_silent(summaries.busy_minutes(store, since, own[job]), switched, after.end):
+                quiet[job] = f"has sent nothing since {moment(last)}"
+        return Seen.among("placed jobs", own, quiet) if quiet else None
 
     @cached_property
     def notes(self) -> list[str]:

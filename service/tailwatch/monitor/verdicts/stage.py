@@ -175,6 +175,7 @@ def _basis(plan: Plan, read: Sequence[Span], final: bool) -> str:
         [side.height for side in plan.runs],
         settings,
         plan.failed,
+        plan.silent,
     )
     return stable_id("basis", plan.change, sources, plan.notes, plan.nearby, final, plan.evidence.thresholds)
 
@@ -192,12 +193,19 @@ def _result(plan: Plan, final: bool) -> Regression:
         changed=changed,
         wanted=wanted,
         failed=plan.failed,
+        silent=plan.silent,
     )
     rollback = None
     if plan.original and change.rollback_of:
         no_runs = plan.runs[0].clear(), plan.runs[1].clear()
         against = evidence.weigh(
-            plan.original, plan.fleet, no_runs, looks=LOOKS, wanted=["regression"], failed=plan.failed
+            plan.original,
+            plan.fleet,
+            no_runs,
+            looks=LOOKS,
+            wanted=["regression"],
+            failed=plan.failed,
+            silent=plan.silent,
         )
         rollback = _rollback(change.rollback_of, against)
         # A rollback that leaves jobs slower than they were at first has failed, however much it helped.
