@@ -50,3 +50,10 @@ def test_what_the_hosts_see_later_does_not_make_a_leafs_uplink_vanish():
     leaf = [seen("leaf", str(n), f"n{n}", "a", time=0) for n in range(4)] + [seen("leaf", "9", "spine", "1", time=0)]
     hosts = [seen(f"n{n}", "a", "leaf", str(n), time=10) for n in range(4)]
     assert vanished(frame("links", leaf + hosts), at(20)).is_empty()
+
+
+def test_of_two_plans_for_one_link_the_later_row_holds_from_either_end():
+    old = [link(f"n{n}", "a", "leaf", str(n), speed_gbps=200) for n in range(60)]
+    new = [link(f"n{n}", "a", "leaf", str(n), speed_gbps=400) for n in range(30)]
+    new += [link("leaf", str(n), f"n{n}", "a", speed_gbps=400) for n in range(30, 60)]
+    assert set(cabling_at(frame("links", old + new), at(0))["speed_gbps"]) == {400}

@@ -57,7 +57,8 @@ def cabling_at(links: pl.DataFrame, time: datetime) -> pl.DataFrame:
     standing = pl.when(later).then(1).when(seen).then(3).when(dated).then(2).otherwise(0)
     # Of two later discoveries, the earlier is nearer to `time`.
     age = pl.col("time").fill_null(EARLIEST).dt.epoch("us") * pl.when(later).then(-1).otherwise(1)
-    ends = both_ends(links.filter(~later | first_discovery)).sort(standing, age, *PAIR).with_row_index("precedence")
+    ends = both_ends(links.filter(~later | first_discovery).with_row_index("row"))
+    ends = ends.sort(standing, age, *PAIR, "row").drop("row").with_row_index("precedence")
     merged = ends.group_by(PAIR).agg(pl.all().drop_nulls().last())
     latest = merged.sort("precedence").unique(["device", "port"], keep="last").drop("precedence")
     return latest.join(latest, left_on=PAIR, right_on=PAIR[2:] + PAIR[:2], how="semi").sort("device", "port")
