@@ -248,20 +248,21 @@ def test_pods_have_ended_only_if_others_are_still_listed(others_until, has_ended
 
 
 @pytest.mark.parametrize("cabling", [{}, {"links": STAR}], ids=["uncabled", "cabled"])
-@pytest.mark.parametrize("lacking", ["everything", "the pauses", "the slowdown"])
+@pytest.mark.parametrize("lacking", ["everything", "the pauses", "sent pauses", "the slowdown"])
 def test_a_cause_is_not_ruled_out_while_one_host_lacks_its_counters(cabling, lacking):
     ports = stack(*(port(host, "mlx5_0", 2400, every=30, tx_bytes=5e9, pause_tx_us=0) for host in HOSTS))
     is_c = pl.col("device") == "c"
     ports = {
         "everything": ports.remove(is_c),
         "the pauses": ports.with_columns(pl.when(~is_c).then("pause_tx_us")),
+        "sent pauses": ports.with_columns(pl.when(~is_c).then("pause_tx_us"), pause_rx_us=0),
         "the slowdown": ports.remove(is_c, pl.col("time").is_between(at(600), at(1500))),
     }[lacking]
     records = {"timings": log(2400, during(600, 1500, 3, 2)), "placements": PLACED, "ports": ports}
     (incident,) = incidents_of(records | cabling)
     (note,) = [note for note in incident.not_checked if note.startswith("pfc_storm")]
-    assert "no pause or transmit-wait counters of c " in note
-    assert [note.partition(":")[0] for note in incident.ruled_out] == ["congestion"] * (lacking == "the pauses")
+    assert note.endswith(("would have shown it at c", "would have shown it at c mlx5_0"))
+    assert [note.partition(":")[0] for note in incident.ruled_out] == ["congestion"] * ("pauses" in lacking)
 
 
 def test_a_job_that_is_fastest_in_its_first_steps_is_not_read_backwards():

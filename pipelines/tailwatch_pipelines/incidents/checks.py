@@ -27,10 +27,13 @@ class Check(NamedTuple):
     lacking: str
     clear: str
     shows_on_nics: bool = True
+    # For a fault that has a direction: the signal that shows it at its port, and the one that does at the peer.
+    at_port_and_peer: tuple[str, str] | None = None
 
 
+_PAUSES = ("pausing", "paused")
 CHECKS = (
-    Check("pfc_storm", ("pausing", "paused"), "pause or transmit-wait counters", "no port held back its peer"),
+    Check("pfc_storm", _PAUSES, "pause or transmit-wait counters", "no port held back its peer", True, _PAUSES),
     Check("congestion", ("tx_bytes",), "traffic counters", "no port took on new traffic"),
     Check(
         "ecmp_imbalance",
@@ -145,17 +148,21 @@ def _check_ports(explanation: Explanation, around: Surroundings, during: Flags, 
     if names := [port_name(port) for port in stuck if near[around.row_of[port]]]:
         not_checked.append(f"counters are stuck at their largest value on {listed(names)}: their rates are unknown")
     on_switches = ~around.on_host & np.array([device not in job.hosts for device in devices], np.bool_)
+
+    def measuring(check: Check, *signals: str) -> set[Port]:
+        known = np.logical_or.reduce([~np.isnan(around.port_values(name)) for name in signals])
+        throughout = (known[:, during].mean(axis=1) > 0.5) & known[:, around.healthy].any(axis=1)
+        return {around.ports[row] for row in np.flatnonzero(near & throughout & (on_switches | check.shows_on_nics))}
+
     for check in CHECKS:
-        known = np.logical_or.reduce([~np.isnan(around.port_values(name)) for name in check.signals])
-        known &= (on_switches | check.shows_on_nics)[:, None]
-        is_measured = near & (known[:, during].mean(axis=1) > 0.5) & known[:, around.healthy].any(axis=1)
-        if not (measured := {around.ports[row] for row in np.flatnonzero(is_measured)}):
+        if not (measured := measuring(check, *check.signals)):
             not_checked.append(f"{check.cause}: no {check.lacking} before and during the slowdown")
         elif check.cause not in suspected:
             of_all = f" of the {near.sum():,} ports near the job" if job.footprint.leaves else " ports"
             note = f"{check.cause}: {check.clear} in step with the loss (checked on {len(measured):,}{of_all})"
-            if unwatched := _unwatched(job, measured):
-                not_checked.append(f"{note}, but there were no {check.lacking} of {listed(unwatched)} then")
+            sides = [measuring(check, name) for name in check.at_port_and_peer or ()] or [measured, measured]
+            if unwatched := _unwatched(job, *sides):
+                not_checked.append(f"{note}, but no {check.lacking} would have shown it at {listed(unwatched)}")
             elif spots:
                 not_checked.append(f"{note}, but not all that it uses could be checked")
             else:
@@ -170,13 +177,13 @@ def _check_ports(explanation: Explanation, around: Surroundings, during: Flags, 
         )
 
 
-def _unwatched(job: Job, measured: set[Port]) -> list[str]:
-    """The job's links that are measured at neither end or, without cabling, its hosts with no such port."""
+def _unwatched(job: Job, own: set[Port], for_peer: set[Port]) -> list[str]:
+    """The job's ports that neither they nor their peers measure or, without cabling, its hosts with no such port."""
     if job.is_screened:
         return []
     if job.footprint.leaves:
-        return [port_name(ends[0]) for ends in job.links if measured.isdisjoint(ends)]
-    return sorted(job.hosts - {device for device, _ in measured})
+        return [port_name(port) for port, peer in job.links if port not in own and peer not in for_peer]
+    return sorted(job.hosts - {device for device, _ in own})
 
 
 def _blind_spots(around: Surroundings) -> Iterator[str]:
