@@ -172,6 +172,11 @@ def test_a_source_that_is_silent_repeats_an_old_time_or_runs_ahead(last, kind):
     assert gaps(healthy(), last_seen={"spine-0": last}) == {(kind, "spine-0")}
 
 
+def test_a_host_that_lost_both_its_counters_and_its_gpu_samples_is_said_to():
+    [gap] = report(healthy(), last_seen={"gpu-0-0": (100, 101)}).gaps
+    assert gap.message.startswith("gpu-0-0 has sent no gpus or ports data since")
+
+
 def test_in_files_a_source_is_silent_only_against_the_others():
     assert gaps(healthy(), last_seen={"spine-0": (10, 291)}, now=None) == {("silent_source", "spine-0")}
 

@@ -163,10 +163,8 @@ def source_gaps(
     )
     quiet, behind = (pl.col("quiet") > patience).fill_null(False), pl.col("behind") > patience
     missed = behind if now is None else quiet & AWAITED
-    silent = {
-        row["device"]: f"has sent no {row['record']} data since {moment(row['last_time'])}"
-        for row in rows.filter("continuous", missed).iter_rows(named=True)
-    }
+    mute = rows.filter("continuous", missed).group_by("device").agg(pl.col("record").sort(), time.max())
+    silent = {device: f"has sent no {' or '.join(own)} data since {moment(last)}" for device, own, last in mute.rows()}
     stale = {
         device: f"still sends, but its times are {duration_text(lag)} behind the others'"
         for device, lag in rows.filter("continuous", "live", behind, ~quiet).select("device", "behind").iter_rows()
