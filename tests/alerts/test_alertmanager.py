@@ -124,6 +124,23 @@ def test_one_that_forgot_everything_gets_the_silence_before_the_alert(make_bench
     assert states == {"suppressed"}
 
 
+def test_a_silence_there_holds_only_its_own_cluster_and_ends_with_ours(make_bench, alertmanager):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    east, west = (make_bench(clock=SetClock(utc_now()), alertmanagers=[url], labels={"cluster": c}) for c in "ew")
+    [alert], [namesake] = (bench.put("incidents", bench.incident()) for bench in (east, west))
+    assert alert.id == namesake.id
+    silence = client_of(east.service).post("/api/v1/silences", json={"alert_id": alert.id, "hours": 0.5}).json()
+    with alertmanager(port) as listed, sender_of(east) as ours, sender_of(west) as theirs:
+        for bench, sender in [(east, ours), (west, theirs)] * 2:
+            sender.send()
+            bench.clock.advance(seconds=60)
+        states = {each["labels"]["cluster"]: each["status"]["state"] for each in real(listed())}
+        [mirrored] = httpx.get(f"{url}/api/v2/silences").json()
+    assert states == {"e": "suppressed", "w": "active"}
+    assert mirrored["endsAt"][:19] == silence["end"][:19]
+
+
 def test_the_heartbeat_stops_while_the_service_is_failing(make_bench, alertmanager):
     port = free_port()
     bench = on_the_real_clock(make_bench, port)

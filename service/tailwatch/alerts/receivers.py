@@ -13,12 +13,13 @@ import httpx
 import structlog
 from pydantic import AwareDatetime, BaseModel, SecretStr, TypeAdapter, ValidationError
 
-from tailwatch.alerts.ledger import Ledger
-from tailwatch.alerts.model import Alert
+from tailwatch.alerts.ledger import SILENCES, Ledger
+from tailwatch.alerts.model import Alert, Silence
 from tailwatch.alerts.outbox import Notice, Outbox
 from tailwatch.config import Settings
 from tailwatch.options import AlertOptions, Kind, Webhook
 from tailwatch.store.store import Store
+from tailwatch_pipelines.history import LATEST
 from tailwatch_pipelines.wording import moment
 
 log = structlog.get_logger(__name__)
@@ -39,6 +40,7 @@ HEARTBEAT_ROUNDS = 4
 # How long a sent alert stays firing. If it were short, an outage of Tailwatch would look like a recovery.
 ALERT_LEASE = timedelta(days=1)
 SILENCE_LEASE = timedelta(hours=12)
+SECOND = timedelta(seconds=1)
 
 SLACK_HOSTS = ("hooks.slack.com", "hooks.slack-gov.com")
 # These refuse the message and not the sender, so repeating it would only block the ones behind it.
@@ -132,6 +134,10 @@ class _Silence(BaseModel):
     status: dict[str, str]
     matchers: list[_Matcher]
 
+    @property
+    def labels(self) -> dict[str, str]:
+        return {matcher.name: matcher.value for matcher in self.matchers}
+
 
 class AlertmanagerSender(Receiver):
     """Sends the present state, not a queue: Alertmanager forgets on a restart, and resolves what is not repeated."""
@@ -213,30 +219,43 @@ class AlertmanagerSender(Receiver):
 
         Returns the ids of the silences that are no longer needed.
         """
-        wanted, covered, needless = {alert.id for alert in muted}, set(), []
+        wanted, covered, needless = {alert.id: self._muted_until(alert, now) for alert in muted}, set(), []
         for silence in self._own_silences():
-            ids = {matcher.value for matcher in silence.matchers if matcher.name == "alert_id"}
-            if not ids & wanted:
+            id = silence.labels.get("alert_id", "")
+            # Alertmanager keeps times to the millisecond.
+            if id not in wanted or silence.endsAt > wanted[id] + SECOND:
                 needless.append(silence.id)
-            elif silence.endsAt - now > SILENCE_LEASE / 2:
-                covered |= ids
+            elif silence.endsAt > min(wanted[id] - SECOND, now + SILENCE_LEASE / 2):
+                covered.add(id)
         for alert in (alert for alert in muted if alert.id not in covered):
+            # Another cluster's Tailwatch may give an alert the same id.
+            labels = self._labels(alert_id=alert.id)
             body = {
-                "matchers": [{"name": "alert_id", "value": alert.id, "isRegex": False}],
+                "matchers": [{"name": name, "value": value, "isRegex": False} for name, value in labels.items()],
                 "startsAt": now.isoformat(),
-                "endsAt": (now + SILENCE_LEASE).isoformat(),
+                "endsAt": wanted[alert.id].isoformat(),
                 "createdBy": self._author,
                 "comment": f"{'Acknowledged' if alert.acknowledged else 'Silenced'} in Tailwatch: {alert.link}",
             }
             self.request("POST", f"{self._api}/silences", json=body)
         return needless
 
+    def _muted_until(self, alert: Alert, now: datetime) -> datetime:
+        """No longer than in Tailwatch, which may not be there to end it."""
+        ends = [one.end for one in self._store.results.among(SILENCES, Silence, alert.silenced_by)]
+        return min(LATEST if alert.acknowledged else max([now + SECOND, *ends]), now + SILENCE_LEASE)
+
     def _own_silences(self) -> list[_Silence]:
         try:
             silences = TypeAdapter(list[_Silence]).validate_json(self.request("GET", f"{self._api}/silences").content)
         except ValidationError:
             raise DeliveryError("its answer is not Alertmanager's") from None
-        return [s for s in silences if s.createdBy == self._author and s.status.get("state") != "expired"]
+        return [
+            one
+            for one in silences
+            if one.createdBy == self._author and one.status.get("state") != "expired"
+            if all(one.labels.get(name, value) == value for name, value in self._labels().items())
+        ]
 
 
 class WebhookSender(Receiver):
