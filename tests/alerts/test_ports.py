@@ -1,5 +1,7 @@
+import pytest
+
 from tailwatch.store.journal import Place
-from tailwatch_pipelines.incidents.results import Hop
+from tailwatch_pipelines.incidents.results import Culprit
 from tests.alerts.bench import LINK, finding
 
 
@@ -49,12 +51,28 @@ def test_events_that_an_incident_accounts_for_have_no_alert_but_a_bystander_does
     assert len(bench.alerts()) == 2
 
 
-def test_an_open_storm_accounts_for_switches_pauses_but_not_for_a_host_off_its_paths(bench):
-    bench.describe("links", LINK, LINK | {"a_port": "swp2", "b_device": "node2"})
-    bench.put("incidents", bench.incident(path=[Hop(device="leaf1", port="swp2", peer_device="node2", peer_port="1")]))
-    storms = [("leaf1", "swp9"), ("node1", "mlx5_0"), ("node2", "mlx5_0")]
+def test_an_open_storm_accounts_for_switches_pauses_but_not_for_those_of_another_host(bench):
+    bench.describe("links", *(LINK | {"a_port": f"swp{n}", "b_device": f"node{n}"} for n in (1, 2, 7)))
+    incident = bench.incident()
+    incident.culprits.append(Culprit(device="node2", port="mlx5_0", role="suspect"))
+    bench.put("incidents", incident)
+    storms = [("leaf1", "swp9"), *((f"node{n}", "mlx5_0") for n in (1, 2, 7))]
     alerts = bench.put("events", *(bench.event(*place, "pause_storm") for place in storms))
-    assert [alert.members for alert in alerts if alert.kind == "port"] == [["pause_storm-node1-mlx5_0"]]
+    assert [alert.places for alert in alerts if alert.kind == "port"] == [[["leaf1", "node1"], ["leaf1", "node2"]]]
+
+
+@pytest.mark.parametrize("is_over", [True, False])
+def test_a_storm_whose_data_comes_back_is_not_sent_before_it_can_have_been_cleared(bench, is_over):
+    storm = bench.event("node7", "mlx5_0", "pause_storm", age=90)
+    bench.hear("node7")
+    bench.put("incidents", bench.incident(end=bench.clock()))
+    bench.put("events", storm)
+    bench.run(360, "leaf1")
+    bench.run(150, "leaf1", "node7")
+    assert bench.told() == []
+    bench.put("events", storm.model_copy(update={"end": bench.ago(500) if is_over else None}))
+    bench.run(90, "leaf1", "node7")
+    assert bench.told() == ["firing"] * (not is_over)
 
 
 def test_a_link_that_stays_dead_after_its_incident_gets_an_alert_of_its_own(bench):

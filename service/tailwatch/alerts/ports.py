@@ -96,6 +96,11 @@ def _explains(incident: Incident, event: Event, around: Surroundings) -> bool:
     hold = timedelta(seconds=around.options.event_hold_seconds)
     if incident.end and (event.end or around.heard.get(event.device, around.watermark)) > incident.end + hold:
         return False
+    if _is_symptom(event) and event.device in around.hosts:
+        # A host forwards nothing, so its pauses are a fault of its own.
+        origins = [one for one in incident.culprits if one.role == "origin"]
+        blamed = origins or [one for one in incident.culprits if one.role == "suspect"]
+        return any(event.device in (one.device, one.peer_device) for one in blamed)
     link = around.link(event)
     devices = {device for device, _ in link}
     together = abs(event.start - incident.start) <= slack
@@ -104,10 +109,7 @@ def _explains(incident: Incident, event: Event, around: Surroundings) -> bool:
             return True
         if culprit.device in devices and (together or culprit.port is None):
             return True
-    # A host forwards nothing, so off the incident's paths its pauses are a fault of its own.
-    on_path = any(event.device in (hop.device, hop.peer_device) for hop in incident.path)
-    passed_on = _is_symptom(event) and (on_path or event.device not in around.hosts)
-    return passed_on and incident.cause not in HOST_CAUSES and event.start >= incident.start - slack
+    return _is_symptom(event) and incident.cause not in HOST_CAUSES and event.start >= incident.start - slack
 
 
 def _alert(id: str, group: _Group, around: Surroundings) -> Alert:
