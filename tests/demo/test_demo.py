@@ -56,8 +56,11 @@ def test_the_demo_finds_its_faults_and_its_regression_and_goes_on_live(tmp_path)
         assert (death["job"], death["blame"], death["action"]) == ("moe-8x22b", "gpu", "drain")
         assert [one["gpu"] for one in items("parts") if one["device"] == "node10"] == [1]
         (link,) = (one for one in items("parts") if one["kind"] in ("link", "optic"))
-        assert (link["peer_device"], link["lost_gpu_seconds"]) == ("node04", 0) and "rx_light" in link["signals"]
+        assert (link["peer_device"], link["lost_gpu_seconds"]) == ("node04", 0)
+        # Which of these show in so short a history depends on where the clock's ten-minute stretches fall.
+        assert {"rx_light", "corrections", "fading"} >= set(link["signals"]) != set()
         (fading,) = items("events?kind=link_fading")
+        assert "received light fell" in fading["summary"]
         assert (fading["device"], fading["port"]) == (link["device"], link["port"])
         (verdict,) = items("regressions")
         assert {group["job"] for group in verdict["groups"] if group["verdict"] == "regression"} == {"vision-vit"}

@@ -51,7 +51,8 @@ class Deployment:
     def messages_in_commits(self):
         """Of `events`, which are a row each. The service would hide a doubled row, so this looks before it."""
         bucket, (newest, _) = self._log._bucket, self._log.newest()
-        parts = [part for number in range(1, newest + 1) for part in self._log.read(number).parts]
+        # The first commits may hold only offsets, and the service trims those when it pleases.
+        parts = [part for commit in filter(None, map(self._log.read, range(1, newest + 1))) for part in commit.parts]
         files = [name for part in parts for name in part.records.values()]
         return sorted(pl.concat(pl.read_parquet(io.BytesIO(bucket.read(name))) for name in files)["tx_bytes"])
 
